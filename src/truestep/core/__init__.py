@@ -1,0 +1,1 @@
+"""Value types, protocols, random keys and errors that every other package shares."""

@@ -1,0 +1,199 @@
+"""Settings are frozen dataclasses. Flags, YAML keys, Python keywords and the reference page all come from them.
+
+A job's settings inherit from the groups that it reads, so names stay flat and each group is declared once.
+Nothing here, or in any `settings.py`, may import torch: `--help` has to answer at once.
+"""
+
+import dataclasses
+import difflib
+import math
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+from truestep.core.errors import InputError
+
+# A path or, in Python, rows in memory: a DataFrame, a `datasets.Dataset` or a list of dicts.
+Source = Any
+IN_MEMORY = "<in memory>"
+
+
+@dataclass(frozen=True)
+class Rules:
+    help: str
+    metavar: str | None = None
+    at_least: float | None = None
+    above: float | None = None
+    below: float | None = None
+    at_most: float | None = None
+    # Another setting and the values that it must have for this one to act; none listed means any but None.
+    needs: tuple[Any, ...] = ()
+
+
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"rules": Rules(help, **rules)})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A group of settings. Values are converted to their declared types and checked when it is made."""
+
+    title: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _convert(field.name, getattr(self, field.name), field.type, field.default)
+            _check_range(field.name, value, field.metadata["rules"])
+            object.__setattr__(self, field.name, value)
+        values = vars(self)
+        for field in dataclasses.fields(self):
+            if field.metadata["rules"].needs and values[field.name] != field.default:
+                self._refuse_if_idle(field.name, values)
+        for group in reversed(type(self).__mro__):
+            if "check" in vars(group):
+                vars(group)["check"](self)
+
+    def check(self) -> None:
+        """Refuse values that contradict each other. Every group's own `check` runs, so none calls `super`."""
+
+    @classmethod
+    def rules(cls, name: str) -> Rules:
+        return cls.__dataclass_fields__[name].metadata["rules"]
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def acts(cls, name: str, values: Mapping[str, Any]) -> bool:
+        """Whether a setting has any effect beside these values of the others."""
+        if not (needs := cls.rules(name).needs):
+            return True
+        other, *allowed = needs
+        value = values.get(other, cls.__dataclass_fields__[other].default)
+        return value in allowed if allowed else value is not None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in values:
+            if name not in cls.__dataclass_fields__:
+                raise InputError(f'unknown setting "{name}".{suggestion(str(name), cls.names())}')
+        return cls(**values)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, for YAML and JSON."""
+        return {name: _plain(getattr(self, name)) for name in self.names()}
+
+    def _refuse_if_idle(self, name: str, values: Mapping[str, Any]) -> None:
+        if not self.acts(name, values):
+            other, *allowed = self.rules(name).needs
+            wanted = " or ".join(str(value) for value in allowed if value is not None)
+            raise InputError(f"{flag(name)} has no effect without {flag(other)} {wanted}".rstrip() + ".")
+
+
+def without_none(kind: Any) -> Any:
+    """`int` for `int | None`."""
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        return next(member for member in typing.get_args(kind) if member is not type(None))
+    return kind
+
+
+def _convert(name: str, value: Any, kind: Any, default: Any) -> Any:
+    if value is None:
+        return default
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    kind = without_none(kind)
+    if kind is Source:
+        return value
+    if typing.get_origin(kind) is tuple:
+        return tuple(_convert(name, item, typing.get_args(kind)[0], None) for item in _items(value, kind))
+    if typing.get_origin(kind) is Literal:
+        for choice in typing.get_args(kind):
+            if str(choice).lower() == str(value).lower():
+                return choice
+        if default is None and str(value).lower() == "none":
+            return None
+        choices = ", ".join(map(str, typing.get_args(kind)))
+        raise InputError(f"{flag(name)} must be one of {choices}; got {value!r}.")
+    try:
+        return _SCALARS[kind][0](value)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{flag(name)} must be {_SCALARS[kind][1]}; got {value!r}.") from None
+
+
+def _items(value: Any, kind: Any) -> list[Any]:
+    if isinstance(value, Mapping) and typing.get_args(kind)[0] is str:
+        return [f"{key}={item}" for key, item in value.items()]
+    # A list of dicts is one source of rows, not a list of sources.
+    if isinstance(value, list | tuple) and not (value and isinstance(value[0], Mapping)):
+        return list(value)
+    return [value]
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or math.isnan(number := float(value)):
+        raise ValueError
+    return number
+
+
+def _whole(value: Any) -> int:
+    if not _number(value).is_integer():
+        raise ValueError
+    return int(value) if str(value).isdigit() else int(float(value))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise TypeError
+    return str(value)
+
+
+def _truth(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError
+    return value
+
+
+_SCALARS = {
+    float: (_number, "a number"),
+    int: (_whole, "a whole number"),
+    str: (_text, "text"),
+    bool: (_truth, "true or false"),
+}
+
+
+def _check_range(name: str, value: Any, rules: Rules) -> None:
+    if not isinstance(value, int | float):
+        return
+    for words, bound, holds in (
+        ("at least", rules.at_least, lambda bound: value >= bound),
+        ("above", rules.above, lambda bound: value > bound),
+        ("below", rules.below, lambda bound: value < bound),
+        ("at most", rules.at_most, lambda bound: value <= bound),
+    ):
+        if bound is not None and not holds(bound):
+            raise InputError(f"{flag(name)} must be {words} {bound}; got {value:g}.")
+    if math.isinf(value) and rules.at_most != math.inf:
+        raise InputError(f"{flag(name)} must be finite.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else IN_MEMORY

@@ -1,0 +1,1 @@
+"""From users' files to tokenised examples, and the order in which they train."""

@@ -1,0 +1,61 @@
+"""Which rows to train on, and how to read them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from truestep.core.errors import InputError
+from truestep.core.settings import Settings, Source, flag, setting
+
+TaskName = Literal["classification", "multilabel", "regression", "multiple-choice", "tokens", "chat"]
+GlueName = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnSettings(Settings):
+    title = "columns"
+
+    text: tuple[str, ...] = setting((), "The text column, or two for pairs. Inferred if not given.", metavar="COL")
+    label: str | None = setting(None, "The label column. Inferred if not given.", metavar="COL")
+    choices: tuple[str, ...] = setting((), "The columns that hold a question's choices.", metavar="COL")
+    task: TaskName | None = setting(None, "The kind of task. Inferred from the labels if not given.")
+    encoding: str | None = setting(None, "The files' text encoding, such as cp1252. Detected if not given.")
+
+    def check(self) -> None:
+        if len(self.text) > 2:
+            raise InputError(f"--text takes one column or two; got {len(self.text)}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(Settings):
+    title = "data"
+
+    train: Source = setting(None, "The file to train on.", metavar="FILE")
+    eval: tuple[Source, ...] = setting((), "Files to evaluate on. The first decides the best model.", metavar="FILE")
+    test: Source = setting(None, "A file that is scored once, at the end.", metavar="FILE")
+    glue: GlueName | None = setting(None, "A GLUE task to train on, in place of --train.")
+    data: str | None = setting(None, "The folder with that GLUE task's files.", metavar="DIR", needs=("glue",))
+    holdout: float | None = setting(
+        None,
+        "Without --eval, the share of rows to evaluate on: 0.1 if not given, at most 2,000 rows; 0 for none.",
+        at_least=0,
+        below=1,
+    )
+    max_length: int | None = setting(
+        None, "Tokens kept of each text. The smaller of 512 and the model's limit if not given.", at_least=2
+    )
+
+    def check(self) -> None:
+        if self.glue is None and self.train is None:
+            raise InputError("there is nothing to train on. Give --train FILE, or --glue TASK --data DIR.")
+        if self.glue is not None and self.data is None:
+            raise InputError("--glue needs --data, the folder with that task's train.tsv and dev.tsv.")
+        if self.glue is not None and (self.train is not None or self.eval):
+            clash = "train" if self.train is not None else "eval"
+            raise InputError(f"--glue brings its own training and evaluation files; leave out {flag(clash)}.")
+        if self.holdout and (self.eval or self.glue):
+            raise InputError("--holdout has no effect when there is an evaluation file; leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(ColumnSettings, SplitSettings):
+    """A labelled data set, as `finetune` and `compress` take it."""

@@ -1,0 +1,1 @@
+"""Whole jobs: settings in, a run folder or a result out."""

@@ -1,0 +1,1 @@
+"""Replace dense matrices by low-rank factors."""

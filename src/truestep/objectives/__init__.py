@@ -1,0 +1,1 @@
+"""Each task's loss and metrics, and the methods that wrap them."""

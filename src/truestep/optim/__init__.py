@@ -1,0 +1,1 @@
+"""Precision, loss scale, clipping, optimizers and schedules."""

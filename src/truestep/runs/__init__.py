@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, the metrics log, plots, the report and trackers."""

@@ -1,0 +1,1 @@
+"""Ways to spread one update over processes."""

@@ -1,0 +1,1 @@
+"""The engine that takes one update, and the one loop around it."""
