@@ -1,0 +1,41 @@
+"""BERT's objective: restore tokens that were hidden."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+import numpy as np
+
+from truestep.core.examples import Example, Head, Schema
+from truestep.core.keys import generator
+from truestep.objectives.language import LanguageModel
+
+MASKED, RANDOM = 0.8, 0.1  # The shares of the targets that are replaced. The rest stay as they are.
+
+
+class MaskedLanguageModel(LanguageModel):
+    head: ClassVar[Head] = "masked"
+
+    def __init__(
+        self, schema: Schema, *, rate: float, mask_id: int, special_ids: Iterable[int], vocabulary_size: int
+    ) -> None:
+        super().__init__(schema)
+        self.rate = rate
+        self.mask_id = mask_id
+        self.is_ordinary = ~np.isin(np.arange(vocabulary_size), [mask_id, *special_ids])
+        self.ordinary_ids = np.flatnonzero(self.is_ordinary)
+
+    def prepare(self, example: Example, seed: int, step: int | None) -> Example:
+        # Evaluation ignores the seed too, so that runs, and a later `evaluate`, are scored on the same masks.
+        random = generator("mask", example.row) if step is None else generator(seed, "mask", step, example.row)
+        (tokens,) = example.sequences
+        candidates = np.flatnonzero(self.is_ordinary[tokens.ids])
+        draws = random.random(len(candidates))
+        # The lowest draw is always taken, so that a short sequence has a target too.
+        read = candidates[(draws < self.rate) | (draws == draws.min(initial=1))]
+
+        ids = tokens.ids.astype(np.int64)
+        target = ids[read]
+        fate = random.random(len(read))
+        others = random.choice(self.ordinary_ids, len(read))
+        ids[read] = np.select([fate < MASKED, fate < MASKED + RANDOM], [self.mask_id, others], target)
+        return example._replace(sequences=(tokens._replace(ids=ids, read=read),), target=target)
