@@ -1,0 +1,76 @@
+"""Which examples each step trains on: a pure function of the seed, the step and the data's size."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from truestep.core.examples import Integers
+from truestep.core.keys import Keys, derive, mix
+
+Item = TypeVar("Item")
+_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Permutation:
+    """A shuffle of range(size) that is computed, not stored, so it takes no memory and can be entered anywhere."""
+
+    size: int
+    key: Keys
+
+    def __getitem__(self, places: Integers) -> Integers:
+        values = np.array(places, dtype=np.uint64, ndmin=1)
+        outside = np.ones(len(values), dtype=bool)
+        # The network permutes a range of up to four times the size; following it leads back into ours.
+        while outside.any():
+            values[outside] = self._feistel(values[outside])
+            outside = values >= self.size
+        return values.astype(np.int64)
+
+    def _feistel(self, values: Keys) -> Keys:
+        half = max(2, math.ceil((self.size - 1).bit_length() / 2))
+        bits, mask = np.uint64(half), np.uint64((1 << half) - 1)
+        left, right = values >> bits, values & mask
+        for round_key in mix(self.key, np.arange(_ROUNDS)):
+            # Adding, where XOR is usual, also reaches the odd permutations.
+            left, right = right, (left + mix(round_key, right)) & mask
+        return (left << bits) | right
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    """Every epoch visits each example once, in an order of its own. Its last batch may be short."""
+
+    size: int
+    batch_size: int
+    seed: int
+    shuffle: bool = True
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.size / self.batch_size)
+
+    def rows(self, completed_steps: int) -> list[int]:
+        epoch, batch = divmod(completed_steps, self.steps_per_epoch)
+        places = np.arange(batch * self.batch_size, min((batch + 1) * self.batch_size, self.size))
+        rows = Permutation(self.size, derive(self.seed, "order", epoch))[places] if self.shuffle else places
+        return rows.tolist()
+
+
+def consecutive_share(items: Sequence[Item], part: int, parts: int) -> Sequence[Item]:
+    """One of `parts` runs that differ in length by at most one, the longer ones first."""
+    return items[-(-len(items) * part // parts) : -(-len(items) * (part + 1) // parts)]
+
+
+def deal(items: Sequence[Item], costs: Sequence[int], parts: int) -> list[list[Item]]:
+    """Shares of about equal cost: each item, the dearest first, goes to the share that has least."""
+    shares: list[list[Item]] = [[] for _ in range(parts)]
+    loads = [0] * parts
+    for place in sorted(range(len(items)), key=lambda place: -costs[place]):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(items[place])
+        loads[lightest] += costs[place]
+    return shares

@@ -1,0 +1,70 @@
+"""Choose between the packed and the padded path, by trying the first against the second."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from truestep.core.errors import first_line
+from truestep.core.examples import Example, Tokens
+from truestep.core.messages import say
+from truestep.core.patching import in_mode
+from truestep.models.architectures import architecture_of
+from truestep.models.packed import PackedRunner
+from truestep.models.padded import PaddedRunner
+from truestep.models.runner import Runner
+
+_PROBE_LENGTHS = (12, 7, 9)
+
+
+def choose_runner(model: Any, samples: Sequence[Example], *, packing: bool = True, **options: Any) -> Runner:
+    """The fastest runner that gives the stock model's outputs on `samples`. `options` are those of `Runner`."""
+    padded = PaddedRunner(model, **options)
+    probe = _probe(samples)
+    with torch.no_grad(), in_mode(model, training=False):
+        expected = padded.at(0)(probe)
+        runner: Runner = padded
+        if not packing:
+            say("Running padded, as --no-packing asks.")
+        elif architecture_of(model) is None:
+            say(f"Running padded: {model.config.model_type} is not among the architectures that can be packed.")
+        elif fault := _fault(lambda: PackedRunner(model, **options).at(0)(probe), expected):
+            say(f"Running padded: packed, this {model.config.model_type} model {fault}.")
+        else:
+            runner = PackedRunner(model, **options)
+        if runner.chunks_vocabulary and probe[0].sequences[0].read is not None:
+            _check_vocabulary_loss(runner, probe, expected)
+    return runner
+
+
+def _check_vocabulary_loss(runner: Runner, probe: Sequence[Example], logits: Tensor) -> None:
+    """Some heads scale or cap their logits after the last linear layer, which the chunked loss would miss."""
+    targets = logits.argmin(-1)
+    expected = F.cross_entropy(logits, targets, reduction="sum")
+    if fault := _fault(lambda: runner.at(0).vocabulary_loss(probe, targets.cpu().numpy()), expected):
+        say(f"Taking the stock loss: in chunks, this model's head {fault}.")
+        runner.chunks_vocabulary = False
+
+
+def _fault(compute: Callable[[], Tensor], expected: Tensor) -> str | None:
+    try:
+        error = ((compute() - expected).norm() / expected.norm().clamp(min=1e-6)).item()
+    except Exception as failure:  # Whatever stops the fast path, the stock one has just been seen to work.
+        return f"fails ({first_line(failure)})"
+    exact = expected.device.type == "cpu" and torch.get_float32_matmul_precision() == "highest"
+    return None if error < (2e-4 if exact else 5e-3) else f"differs from the stock output by {error:.1g}"
+
+
+def _probe(samples: Sequence[Example]) -> list[Example]:
+    """Three short sequences of unequal length: enough to show attention that leaks, and quick on any model."""
+    sequences = [tokens for example in samples for tokens in example.sequences]
+    probe = []
+    for row, length in enumerate(_PROBE_LENGTHS):
+        ids, types, read = sequences[row % len(sequences)]
+        places = np.arange(length) * len(ids) // length
+        read = None if read is None else np.arange(row, length, 3)
+        probe.append(Example(row, (Tokens(ids[places], None if types is None else types[places], read),), None))
+    return probe

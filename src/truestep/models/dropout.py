@@ -1,0 +1,79 @@
+"""Keyed dropout: an element's fate depends on what it is, not on where or when it is computed.
+
+Each token has a 32-bit key, made from (seed, step, example, sequence, pass, position). Each site has a fixed table
+of random 32-bit numbers, one for each column. An element is dropped when the product of the two, modulo 2^32, is
+among the lowest. An odd key permutes the table's numbers, so the columns of a token are independent and uniform,
+and one multiplication and one comparison give the same mask on every device.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from truestep.core.keys import Keys, derive, mix
+from truestep.core.patching import assigned
+
+
+def to_int32(keys: Keys) -> NDArray[np.int32]:
+    return (keys >> np.uint64(32)).astype(np.uint32).view(np.int32)
+
+
+def token_keys(keys: Keys) -> NDArray[np.int32]:
+    return to_int32(keys) | 1
+
+
+class Columns:
+    """The sites' tables. A longer table starts with the shorter one, so no mask depends on the widest input."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self._tables: dict[tuple[str, torch.device], Tensor] = {}
+
+    def __call__(self, site: str, width: int, device: torch.device) -> Tensor:
+        table = self._tables.get((site, device))
+        if table is None or len(table) < width:
+            numbers = to_int32(mix(derive(self.seed, "site", site), np.arange(width if table is None else 2 * width)))
+            table = self._tables[site, device] = torch.from_numpy(numbers).to(device)
+        return table if len(table) == width else table[:width]
+
+
+def drop(values: Tensor, rate: float, keys: Tensor, columns: Tensor) -> Tensor:
+    """`keys * columns` broadcasts to the shape of `values`."""
+    kept = keys * columns >= min(int(rate * 2**32), 2**32 - 1) - 2**31
+    # Despite its name this is mask-and-scale: one differentiable kernel, which saves the mask as bytes.
+    return torch.ops.aten.native_dropout_backward(values, kept.view(values.shape), 1 / (1 - rate) if rate < 1 else 0.0)
+
+
+def rate_names(holder: object) -> list[str]:
+    """The attributes of a config or a module that are dropout rates."""
+    return [
+        name
+        for name, value in vars(holder).items()
+        if name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop")) and type(value) in (float, int)
+    ]
+
+
+def _rates(model: nn.Module) -> list[tuple[Any, str]]:
+    return [
+        (module, name)
+        for module in model.modules()
+        for name in (["p"] if isinstance(module, nn.modules.dropout._DropoutNd) else rate_names(module))
+    ]
+
+
+def has_dropout(model: nn.Module) -> bool:
+    return any(getattr(module, name) > 0 for module, name in _rates(model))
+
+
+@contextmanager
+def dropout_rate(model: nn.Module, rate: float | None) -> Iterator[None]:
+    """Set every dropout of a model that is already built, for a while."""
+    with ExitStack() as stack:
+        for module, name in [] if rate is None else _rates(model):
+            stack.enter_context(assigned(module, name, rate))
+        yield

@@ -1,0 +1,99 @@
+"""What the packed and the padded path share: from examples to logits, or to a vocabulary loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from truestep.core.examples import Example, Integers
+from truestep.core.keys import Keys, derive
+from truestep.core.patching import Wrapper
+from truestep.models.architectures import find_blocks
+from truestep.models.pack import Layout, upload
+from truestep.models.vocabulary import chunked_cross_entropy
+
+_BYTES_PER_ACTIVATION = 80  # What a block keeps for the backward pass, per token and unit of width, in fp32.
+_CPU_TOKENS = 1024  # Matrix products are near their peak rate from here on; more would only take memory.
+
+
+@dataclass(frozen=True)
+class Request:
+    examples: Sequence[Example]
+    key: Keys
+    passes: int = 1
+    noise: float = 0.0
+    targets: Tensor | None = None  # Given these, the head returns its summed loss in place of logits.
+
+
+class Runner(ABC):
+    """Runs a Hugging Face model, which is left as stock between calls."""
+
+    name: ClassVar[str]
+
+    def __init__(self, model: Any, *, seed: int = 0, recompute: bool = False, deterministic: bool = False) -> None:
+        self.model, self.seed, self.deterministic = model, seed, deterministic
+        self.blocks = find_blocks(model)
+        self.recomputed_blocks = self.blocks if recompute else []
+        self.embeddings = model.get_input_embeddings()
+        self.decoder = model.get_output_embeddings()
+        self.chunks_vocabulary = type(self.decoder) is nn.Linear
+        self.device: torch.device = model.device
+
+    def at(self, step: int) -> "BoundForward":
+        """The `Forward` for one step, whose number keys the dropout masks and the noise."""
+        return BoundForward(self, derive(self.seed, "step", step))
+
+    @abstractmethod
+    def run(self, request: Request) -> Tensor:
+        """[rows read, outputs], or the summed loss if the request has targets."""
+
+    @abstractmethod
+    def cost(self, lengths: Sequence[int]) -> int:
+        """The tokens that one forward pass over sequences of these lengths computes."""
+
+    def token_budget(self) -> int:
+        """The most tokens in a micro-batch. It depends on the device's size, not its load, so that runs repeat."""
+        config = self.model.config.get_text_config()
+        width, depth = getattr(config, "hidden_size", 768), max(1, len(self.blocks))
+        if self.device.type != "cuda":
+            return max(_CPU_TOKENS, _CPU_TOKENS * 768 * 6 // (width * depth) // 4)
+        weights = sum(weight.numel() * (18 if weight.requires_grad else 6) for weight in self.model.parameters())
+        room = (torch.cuda.get_device_properties(self.device).total_memory - weights) / 2
+        kept_blocks = 2 if self.recomputed_blocks else depth
+        return int(np.clip(room / (_BYTES_PER_ACTIVATION * width * kept_blocks), _CPU_TOKENS, 2**16))
+
+    def _noise(self, layout: Layout, bound: float, arrange: Callable[[Tensor], Tensor]) -> tuple[nn.Module, Wrapper]:
+        def add(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            words = forward(*args, **kwargs)
+            return words + arrange(upload(layout.noise(words.shape[-1], bound), words.device)).to(words.dtype)
+
+        return self.embeddings, add
+
+    def _loss_head(self, targets: Tensor, rows_read: Callable[[Tensor], Tensor]) -> tuple[nn.Module, Wrapper]:
+        def loss(_: Any, hidden: Tensor) -> Tensor:
+            return chunked_cross_entropy(rows_read(hidden), self.decoder.weight, self.decoder.bias, targets)
+
+        return self.decoder, loss
+
+
+@dataclass(frozen=True)
+class BoundForward:
+    runner: Runner
+    key: Keys
+
+    def __call__(self, examples: Sequence[Example], *, passes: int = 1, noise: float = 0.0) -> Tensor:
+        logits = self.runner.run(Request(examples, self.key, passes, noise))
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def vocabulary_loss(self, examples: Sequence[Example], targets: Integers) -> Tensor:
+        if not len(targets):
+            return torch.zeros((), device=self.runner.device)
+        wanted = upload(np.asarray(targets, dtype=np.int64), self.runner.device)
+        if self.runner.chunks_vocabulary:
+            return self.runner.run(Request(examples, self.key, targets=wanted))
+        return F.cross_entropy(self(examples), wanted, reduction="sum")

@@ -1,0 +1,56 @@
+"""Cross-entropy over a vocabulary, a few rows at a time."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Logits held at once. A GPU takes more, because each chunk costs it a dozen kernel launches.
+_CHUNK_ELEMENTS = {"cuda": 2**28}
+_CHUNK_ELEMENTS_ELSEWHERE = 2**24
+
+
+def chunked_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    """`cross_entropy(linear(hidden, weight, bias), targets, reduction="sum")`, in fp32."""
+    return _ChunkedCrossEntropy.apply(hidden, weight, bias, targets, torch.is_grad_enabled())
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are at hand, so they are neither kept nor computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, train: bool) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        for_hidden, for_weight, for_bias = (train and needed for needed in ctx.needs_input_grad[:3])
+        matrix = weight.to(dtype)
+        loss = hidden.new_zeros((), dtype=wide)
+        hidden_gradients, weight_gradient, bias_gradient = [], None, None
+
+        budget = _CHUNK_ELEMENTS.get(device, _CHUNK_ELEMENTS_ELSEWHERE)
+        chunks = -(-len(hidden) * len(weight) // budget)
+        for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets[:, None].chunk(chunks), strict=True):
+            log_probabilities = F.linear(rows, matrix, bias).log_softmax(-1, dtype=wide)
+            loss -= (picked := log_probabilities.gather(1, wanted)).sum()
+            if not (for_hidden or for_weight or for_bias):
+                continue
+            errors = log_probabilities.exp_().scatter_(1, wanted, picked.expm1())
+            if for_bias:
+                bias_gradient = errors.sum(0) if bias_gradient is None else bias_gradient.add_(errors.sum(0))
+            errors = errors.to(dtype)
+            if for_hidden:
+                hidden_gradients.append(errors @ matrix)
+            if for_weight and weight_gradient is None:
+                weight_gradient = (errors.T @ rows).to(wide)
+            elif weight_gradient is not None:
+                weight_gradient.addmm_(errors.T, rows) if dtype == wide else weight_gradient.add_(errors.T @ rows)
+        ctx.gradients = (torch.cat(hidden_gradients).to(wide) if for_hidden else None, weight_gradient, bias_gradient)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        # Letting go of them lets autograd adopt the weight's gradient where it would otherwise copy it.
+        gradients = vars(ctx).pop("gradients")
+        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None)

@@ -1,0 +1,25 @@
+"""Where an update runs. These settings change speed and memory, never the result."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from truestep.core.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardwareSettings(Settings):
+    title = "hardware"
+
+    device: str = setting("auto", "cpu, cuda, cuda:N or mps. auto takes CUDA, else MPS, else the CPU.")
+    micro_batch_size: int | None = setting(
+        None, "Examples in one forward pass. Chosen by a token budget if not given.", at_least=1
+    )
+    gradient_checkpointing: bool = setting(False, "Recompute each block in the backward pass, to save memory.")
+    deterministic: bool = setting(False, "On a GPU, use keyed attention dropout and deterministic kernels only.")
+    processes: int | None = setting(None, "Worker processes to start here, pipeline stages included.", at_least=1)
+    strategy: Literal["ddp", "zero1", "zero2", "fsdp", "deepspeed", "horovod"] | None = setting(
+        None, "How processes share the work; ddp if not given."
+    )
+    deepspeed_stage: Literal[1, 2, 3] = setting(2, "DeepSpeed's ZeRO stage.", needs=("strategy", "deepspeed"))
+    pipeline_stages: int = setting(1, "Processes over which the model's blocks are spread.", at_least=1)
+    pipeline_schedule: Literal["1f1b", "interleaved"] = setting("1f1b", "The order of a pipeline's passes.")
