@@ -23,6 +23,8 @@ class ColumnSettings(Settings):
     def check(self) -> None:
         if len(self.text) > 2:
             raise InputError(f"--text takes one column or two; got {len(self.text)}.")
+        if self.choices and self.task not in (None, "multiple-choice"):
+            raise InputError(f"--choices has no effect with --task {self.task}; leave one of them out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,7 @@ class SplitSettings(Settings):
     data: str | None = setting(None, "The folder with that GLUE task's files.", metavar="DIR", needs=("glue",))
     holdout: float | None = setting(
         None,
-        "Without --eval, the share of rows to evaluate on: 0.1 if not given, at most 2,000 rows; 0 for none.",
+        "Without --eval, the share of rows to evaluate on; 0 for none. If not given, 0.1 but at most 2,000 rows.",
         at_least=0,
         below=1,
     )

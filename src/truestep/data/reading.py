@@ -1,0 +1,164 @@
+"""One table read for a task: its columns, its labels and its records, with an account of every row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from truestep.core.errors import InputError
+from truestep.core.examples import Record, Schema
+from truestep.core.messages import plural, say, warn
+from truestep.core.settings import Source
+from truestep.data import labels
+from truestep.data.cells import listing, quote
+from truestep.data.columns import NOTHING, Clues
+from truestep.data.settings import ColumnSettings
+from truestep.data.survey import Survey
+from truestep.data.tables import HEAD, Row, Table, open_table
+from truestep.data.task_format import is_header
+from truestep.data.tasks import TASKS
+
+EMPTY, UNLABELLED, HEADER = "with no text", "with no label", "repeating the header"
+
+
+@dataclass
+class Reading:
+    """A table's usable records, and the rows that are not among them."""
+
+    name: str
+    schema: Schema
+    records: list[Record] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # From the reason to the rows' places.
+
+    def account(self) -> str:
+        reasons = [f"{len(places):,} {reason} ({listing(places, 3)})" for reason, places in self.left_out.items()]
+        return f"{self.name}: {plural(len(self.records), 'row')}" + (
+            f"; left out {', '.join(reasons)}." if reasons else "."
+        )
+
+
+def read_labelled(source: Source, schema: Schema, columns: ColumnSettings) -> list[Record]:
+    """The records on which to evaluate a model that has this `schema`."""
+    return read_like(source, schema, columns).records
+
+
+def read_unlabelled(
+    source: Source, schema: Schema, columns: ColumnSettings
+) -> tuple[Table, Iterator[tuple[Row, Record]]]:
+    """Every row of a table, streamed, with the record that a model with this `schema` predicts from."""
+    survey, found = _find_like(source, schema, columns, labelled=False)
+
+    def rows() -> Iterator[tuple[Row, Record]]:
+        for row in survey.table:
+            try:
+                yield row, TASKS[found.task].inputs(found, row.cells)
+            except InputError as error:
+                raise InputError(f"{survey.table.name}, {row.place}: {error}") from None
+
+    return survey.table, rows()
+
+
+def read_first(source: Source, columns: ColumnSettings, known: Schema | None = None) -> Reading:
+    """Read a table whose columns, task and labels are still to be found. It may have no labels."""
+    known = known or NOTHING
+    clues = _gather(source, columns, columns.task, known, labelled=True)
+    if not clues.survey.rows:
+        raise InputError(f"{clues.survey.table.name} has a header and no rows.")
+    task = TASKS[columns.task] if columns.task else next(task for task in TASKS.values() if task.fits(clues))
+    schema = task.columns(clues)
+    names = task.class_names(clues.survey, schema) if schema.label else ()
+    if len(names) > labels.MAX_CLASSES:
+        raise InputError(
+            f"{clues.survey.table.name}: column {listing([schema.label or ''])} has {len(names):,} classes; "
+            f"the limit is {labels.MAX_CLASSES:,}. Check --label and --task."
+        )
+    is_named = len(labels.by_name(names, known.labels)) == len(names) > 0
+    is_indexed = len(set(labels.by_index(names, known.labels).values())) == len(known.labels) > 0
+    keeps_head = known.task == schema.task and (is_named or is_indexed)
+    schema = replace(schema, labels=known.labels if keeps_head else labels.in_order(names))
+    for group in labels.look_alikes(schema.labels)[:10]:
+        alike = " and ".join(map(quote, group))
+        warn(f"{clues.survey.table.name}: the labels {alike} look alike, but count as different classes.")
+    return _read(clues.survey, schema, indexed=keeps_head)
+
+
+def read_like(source: Source, schema: Schema, columns: ColumnSettings, *, indexed: bool = True) -> Reading:
+    """Read a labelled table for the task and labels of `schema`. If `indexed`, labels may be indices into those."""
+    survey, found = _find_like(source, schema, columns, labelled=True)
+    if not survey.rows:
+        raise InputError(f"{survey.table.name} has a header and no rows.")
+    reading = _read(survey, found, indexed) if found.label else None
+    if reading is None or (not reading.records and UNLABELLED in reading.left_out):
+        raise InputError(
+            f"{survey.table.name} has no labels to score against (its columns: {listing(survey.table.columns)}). "
+            "For predictions on it, use `truestep predict`."
+        )
+    if not reading.records:
+        raise InputError(f"{survey.table.name}: no row has a text in {listing(found.text)}.")
+    say(reading.account())
+    return reading
+
+
+def describe(schema: Schema) -> str:
+    parts = {"text": schema.text, "choices": schema.choices, "label": [schema.label] if schema.label else []}
+    return ", ".join(f"{role} in {' + '.join(map(quote, names))}" for role, names in parts.items() if names)
+
+
+def _gather(source: Source, columns: ColumnSettings, task: str | None, known: Schema, labelled: bool) -> Clues:
+    named = (*columns.text, *columns.choices, columns.label, *known.text, *known.choices, known.label)
+    expect = [name for name in named if name]
+    if task:
+        table = TASKS[task].open(source, columns.encoding, expect)
+    else:
+        table = open_table(source, encoding=columns.encoding, expect=expect)
+    text, choices = tuple(map(table.column, columns.text)), tuple(map(table.column, columns.choices))
+    label = table.column(columns.label) if columns.label and labelled else None
+    if label in (*text, *choices):
+        raise InputError(f"{table.name}: column {quote(label)} cannot be both the label and an input.")
+    return Clues(Survey(table, None if labelled else HEAD), Schema(task or "", text, label, choices), known, labelled)
+
+
+def _find_like(source: Source, schema: Schema, columns: ColumnSettings, labelled: bool) -> tuple[Survey, Schema]:
+    if columns.task not in (None, schema.task):
+        raise InputError(f"--task {columns.task} does not fit this model, whose task is {schema.task}.")
+    clues = _gather(source, columns, schema.task, schema, labelled)
+    table, found = clues.survey.table, TASKS[schema.task].columns(clues)
+    if columns.choices and not found.choices:
+        raise InputError(f"--choices does not fit this model, whose task is {schema.task}.")
+    if schema.text and len(found.text) != len(schema.text) and not (columns.text or found.choices):
+        raise InputError(
+            f"{table.name}: the model reads {listing(schema.text)}, and this file has {listing(table.columns)}. "
+            "Rename its columns, or name them with --text."
+        )
+    expected = [table.find(name) for name in (*schema.text, *schema.choices, *[schema.label or ""] * labelled)]
+    if expected != [*found.text, *found.choices, *[found.label] * labelled]:
+        say(f"{table.name}: {describe(found)}.")
+    return clues.survey, replace(found, labels=schema.labels, max_length=schema.max_length)
+
+
+def _read(survey: Survey, schema: Schema, indexed: bool) -> Reading:
+    task, table = TASKS[schema.task], survey.table
+    names = task.class_names(survey, schema) if schema.label else ()
+    indices = labels.by_name(names, schema.labels)
+    if indexed and not indices and (indices := labels.by_index(names, schema.labels)):
+        meanings = listing(f"{index} = {label}" for index, label in enumerate(schema.labels))
+        say(f"{table.name}: its labels are read as indices into the model's: {meanings}.")
+    parse = task.parser(survey, schema, labels.lookup(indices, schema.labels))
+    reading, halves = Reading(table.name, schema), []
+    for row in table:
+        if schema.label and row.cells[schema.label] == schema.label and is_header(row.cells):
+            reading.left_out.setdefault(HEADER, []).append(row.place)
+            continue
+        try:
+            record = parse(row.cells)
+        except InputError as error:
+            raise InputError(f"{table.name}, {row.place}: {error}") from None
+        if not (any(record.texts) or any(record.choices)):
+            reading.left_out.setdefault(EMPTY, []).append(row.place)
+        elif record.target is None and schema.label:
+            reading.left_out.setdefault(UNLABELLED, []).append(row.place)
+        else:
+            reading.records.append(record)
+            if not all(record.texts):
+                halves.append(row.place)
+    if halves:
+        warn(f"{table.name}: kept {plural(len(halves), 'row')} in which a text is empty ({listing(halves, 3)}).")
+    return reading

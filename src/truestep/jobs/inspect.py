@@ -1,0 +1,78 @@
+"""`truestep inspect`: how a file is read."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from truestep.core.examples import Record, Schema
+from truestep.core.messages import plural
+from truestep.core.settings import Source
+from truestep.data.cells import listing, quote
+from truestep.data.encode import encode
+from truestep.data.reading import Reading, read_first
+from truestep.data.settings import ColumnSettings
+from truestep.data.tasks import TASKS
+
+SHOWN_ROWS = 3
+SHOWN_CLASSES = 30
+
+
+def inspect(file: Source, columns: ColumnSettings, *, as_json: bool, model: str | None = None) -> None:
+    """Print the columns, task, class counts and first rows; with a `model`, also its view of them as tokens."""
+    reading = read_first(file, columns)
+    schema, records = reading.schema, reading.records
+    classes = TASKS[schema.task].classes
+    counts = Counter(index for record in records if record.target is not None for index in classes(record))
+    summary = {
+        "rows": len(records),
+        "left_out": {reason: len(places) for reason, places in reading.left_out.items()},
+        "text": list(schema.text),
+        "choices": list(schema.choices),
+        "label": schema.label,
+        "task": schema.task if schema.label or schema.task != "classification" else None,
+        "labels": {name: counts[index] for index, name in enumerate(schema.labels)},
+        "first": _shown(records[0], schema) if records else None,
+    }
+    if model and records:
+        summary["tokens"] = _tokens(reading, model)
+    print(json.dumps(summary) if as_json else "\n".join(_lines(reading, summary)))
+
+
+def _shown(record: Record, schema: Schema) -> dict[str, Any]:
+    label = None if record.target is None else TASKS[schema.task].shown_target(record, schema)
+    return {"text": list(record.texts), "label": label} | ({"choices": list(record.choices)} if record.choices else {})
+
+
+def _tokens(reading: Reading, model: str) -> dict[str, Any]:
+    from truestep.models.load import load_tokenizer  # It imports transformers, which takes seconds.
+
+    tokenizer = load_tokenizer(model)
+    limit = min(512, tokenizer.model_max_length)
+    examples = encode(reading.records, replace(reading.schema, max_length=limit), tokenizer, name=reading.name)
+    first = [tokenizer.convert_ids_to_tokens(sequence.ids.tolist()) for sequence in examples[0].sequences]
+    return {"mean": round(float(examples.lengths.mean()), 1), "most": int(examples.lengths.max()), "first": first}
+
+
+def _lines(reading: Reading, summary: dict[str, Any]) -> list[str]:
+    lines = [reading.account()]
+    for role in ("text", "choices", "label", "task"):
+        if summary[role] or role != "choices":
+            value = summary[role] or "none"
+            lines.append(f"{role:<8} {listing([value] if isinstance(value, str) else value)}")
+    if counts := Counter(summary["labels"]):
+        lines += ["", plural(len(counts), "class", "classes") + ":"]
+        lines += [f"{count:>9,}  {listing([name])}" for name, count in counts.most_common(SHOWN_CLASSES)]
+        if len(counts) > SHOWN_CLASSES:
+            rest = len(counts) - SHOWN_CLASSES
+            lines.append(f"{'':>9}  and {rest:,} more, the smallest with {plural(min(counts.values()), 'row')}")
+    lines += ["", "First rows:"] if reading.records else []
+    for record in reading.records[:SHOWN_ROWS]:
+        label = _shown(record, reading.schema)["label"]
+        target = "" if label is None else f" -> {listing(map(str, label if isinstance(label, list) else [label]))}"
+        lines.append("  " + " ".join(quote(text, 100) for text in record.texts) + target)
+        lines += [f"    {index}: {quote(choice, 100)}" for index, choice in enumerate(record.choices)]
+    if tokens := summary.get("tokens"):
+        lines += ["", f"Tokens in a row: {tokens['mean']} on average, {tokens['most']:,} at most. The first row's:"]
+        lines += ["  " + quote(" ".join(sequence), 1000)[1:-1] for sequence in tokens["first"]]
+    return lines
