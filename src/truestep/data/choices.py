@@ -7,6 +7,7 @@ from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema
+from truestep.data import names
 from truestep.data.cells import Cells, list_of, listing, quote, text_of
 from truestep.data.columns import Clues, find_choices, find_label, find_question
 from truestep.data.labels import label_key
@@ -35,7 +36,8 @@ class MultipleChoice(TaskFormat):
             table = clues.survey.table
             raise InputError(f"{table.name}: name the columns of the choices with --choices: {listing(table.columns)}.")
         text = find_question(clues, choices)
-        return Schema(self.name, text, find_label(clues, {*text, *choices, _keys_column(choices[0])}), choices)
+        label = find_label(clues, {*text, *choices, _keys_column(choices[0])}, names.ANSWER + names.LABEL)
+        return Schema(self.name, text, label, choices)
 
     def inputs(self, schema: Schema, cells: Cells) -> Record:
         return Record(texts_in(cells, schema), None, _choices(cells, schema)[0] or ("",))
@@ -89,8 +91,8 @@ def _choices(cells: Cells, schema: Schema) -> tuple[tuple[str, ...], Sequence[st
     return tuple(map(text_of, items)), [text_of(key) for key in keys[: len(items)]]
 
 
-def _find(label: str, names: Sequence[str]) -> int | None:
-    if label in names:
-        return names.index(label)
+def _find(label: str, options: Sequence[str]) -> int | None:
+    if label in options:
+        return options.index(label)
     key = label_key(label.strip("()"))
-    return next((index for index, name in enumerate(names) if label_key(name) == key), None)
+    return next((index for index, option in enumerate(options) if label_key(option) == key), None)

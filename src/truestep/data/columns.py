@@ -64,8 +64,8 @@ def find_texts(clues: Clues, taken: Collection[str] = ()) -> tuple[str, ...]:
     )
 
 
-def find_label(clues: Clues, taken: Collection[str]) -> str | None:
-    """The label column, or None if the table has none."""
+def find_label(clues: Clues, taken: Collection[str], preferred: Iterable[str] = names.LABEL) -> str | None:
+    """The label column, or None if the table has none. The first of the `preferred` names that it has is final."""
     if clues.asked.label or not clues.labelled:
         return clues.asked.label
     survey, known = clues.survey, clues.known
@@ -73,7 +73,7 @@ def find_label(clues: Clues, taken: Collection[str]) -> str | None:
     if usual and usual not in taken and survey.table.has_header:
         return usual
     columns = clues.columns({*taken, *provenance_columns(survey)})
-    for key in names.LABEL:
+    for key in preferred:
         if named := [column for column in columns if key == column.key] or [c for c in columns if key == c.last_key]:
             return _only(survey, named)
     others = [column for column in columns if not column.is_bookkeeping]
@@ -82,8 +82,8 @@ def find_label(clues: Clues, taken: Collection[str]) -> str | None:
     ]
     found = _narrow(
         found,
-        lambda column: len(column.values) > 1,
         lambda column: _has_labels_of(column, known),
+        lambda column: len(column.values) > 1,
         lambda column: column.name == usual,
     )
     return _only(survey, found) if found else None
@@ -100,7 +100,7 @@ def find_choices(clues: Clues) -> tuple[str, ...]:
             return (column.name,)
     numbered = {column.name: match[2] for column in columns if (match := names.CHOICE.fullmatch(column.key))}
     lettered = {column.name: column.last_key for column in columns if column.last_key in list("abcdefghij")}
-    if len(lettered) > 2 or (len(lettered) == 2 and clues.asked.task):
+    if clues.asked.task or 2 < len(lettered) < len(clues.survey.columns):
         numbered = numbered or lettered
     known = clues.known_columns(clues.known.choices)
     if known and not set(known) < set(numbered):
@@ -125,7 +125,8 @@ def _could_be_labels(column: Column, alone: bool) -> bool:
 
 
 def _has_labels_of(column: Column, known: Schema) -> bool:
-    return len(by_name(column.values, known.labels) or by_index(column.values, known.labels)) == len(column.values)
+    matched = by_name(column.values, known.labels) or by_index(column.values, known.labels)
+    return len(matched) == len(column.values) > 0
 
 
 def _narrow(columns: list[Column], *tests: Callable[[Column], bool]) -> list[Column]:

@@ -11,6 +11,7 @@ from typing import Any
 import clevercsv
 
 from truestep.core.errors import InputError
+from truestep.core.messages import say
 from truestep.data.cells import MAX_CELL, TOO_LONG
 from truestep.data.files import File
 from truestep.data.header import is_blank, named_header
@@ -32,6 +33,8 @@ class Delimited:
         self.width = _usual_width(_split(sample, self.delimiter))
         self.is_plain_text = self.delimiter == NO_DELIMITER and file.suffix not in (".csv", ".tsv")
         self.stray_quote = None if self.is_plain_text else self._find_stray_quote()
+        if self.stray_quote and self.delimiter not in ("\t", NO_DELIMITER):
+            say(f"{file.name}, line {self.stray_quote}: its quotes are not CSV quoting, so each line is one row.")
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         with self.file.text() as stream:
@@ -52,18 +55,20 @@ class Delimited:
     def _find_stray_quote(self) -> int | None:
         """The first line whose quotes are not CSV quoting. Read as such, they would swallow the rows that follow."""
         start = 1
+        spanning: dict[bool, int] = {}  # The first row of several lines, by whether these are rows themselves.
         with self.file.text() as stream:
             # Spaces between a closing quote and the delimiter are harmless, but the strict reader refuses them.
             padded = re.compile(f'" +(?={re.escape(self.delimiter)}|$)')
             reader = _reader((padded.sub('"', line) if '" ' in line else line for line in stream), self.delimiter)
             try:
                 for cells in reader:
-                    if reader.line_num > start and self._holds_rows(cells):
-                        return start
+                    if reader.line_num > start:
+                        spanning.setdefault(self._holds_rows(cells), start)
                     start = reader.line_num + 1
             except csv.Error:
                 return start
-        return None
+        # A file that quotes a line break properly anywhere was written by a program that quotes.
+        return None if False in spanning else spanning.get(True)
 
     def _holds_rows(self, cells: list[str]) -> bool:
         """Whether two bare quotes that happen to pair up have made one row of several."""
@@ -78,13 +83,16 @@ class Delimited:
                 yield number, [line] if line.strip() else []
                 continue
             cells = line.split(self.delimiter) if line else []
-            if '"' in line and len(line) <= MAX_CELL and (self.delimiter != "\t" or len(cells) != self.width):
+            if '"' in line and (self.delimiter != "\t" or len(cells) != self.width):
                 try:
                     cells = next(_reader([line], self.delimiter))
                 except csv.Error:
+                    if len(line) > MAX_CELL:
+                        raise InputError(f"{self.file.name}, line {number}: {TOO_LONG}") from None
                     if len(cells) != self.width:
                         raise InputError(
-                            f"{self.file.name}, line {self.stray_quote}: a quote is not closed where its cell ends. "
+                            f"{self.file.name}, line {self.stray_quote}: a quote is not closed where its cell ends, "
+                            f"or within the limit of {MAX_CELL:,} characters. "
                             'Put the whole cell in quotes, and write each quote inside it twice ("").'
                         ) from None
             yield number, cells
@@ -102,6 +110,8 @@ def _split(sample: str, delimiter: str) -> list[list[str]]:
         rows = []
     lines = [line.split(delimiter) for line in sample.split("\n")]
     rows, lines = ([row for row in grid if not is_blank(row)] for grid in (rows, lines))
+    if len(sample) >= SAMPLE and len(rows) > 1:
+        rows.pop()  # The sample may end inside it.
     return max(rows, lines, key=_regularity)
 
 
@@ -123,7 +133,7 @@ def _find_delimiter(sample: str, expect: Collection[str]) -> str:
     if not headed and named_header([[sample.lstrip().partition("\n")[0].strip('"')]], expect) is not None:
         return NO_DELIMITER
     candidates = headed or [mark for mark, rows in grids.items() if _is_table(rows, mark, sample)]
-    if len(candidates) > 1 and (dialect := clevercsv.Detector().detect(sample, delimiters=candidates)):
+    if len(candidates) > 1 and (dialect := clevercsv.Detector().detect(sample[:SAMPLE], delimiters=candidates)):
         return dialect.delimiter or candidates[0]
     return candidates[0] if candidates else NO_DELIMITER
 

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 from truestep.data import names
 from truestep.data.cells import is_number, name_key
 
 MAX_TITLE_ROWS = 30
+TELLING_COLUMNS = 200
 Grid = Sequence[Sequence[str]]
 
 
@@ -25,17 +26,20 @@ def named_header(rows: Grid, expect: Collection[str]) -> int | None:
     known = names.KNOWN | {name_key(name) for name in expect}
     best, most = None, 0
     for index, row in enumerate(rows[:MAX_TITLE_ROWS]):
-        # A class may be called "question" too, but then the word comes again further down.
-        hits = [at for at, cell in enumerate(row) if name_key(cell) in known and not is_number(cell)]
-        if len(hits) > most and (len(hits) > 1 or (_fills_table(rows, index) and not _is_data(rows, index))):
-            best, most = index, len(hits)
+        hits = len(
+            {name_key(cell) for cell in row[:TELLING_COLUMNS] if len(cell) < 200 and not is_number(cell)} & known
+        )
+        if hits > most and (hits > 1 or _could_head(rows, index)):
+            best, most = index, hits
     return best
 
 
-def find_header(rows: Grid, expect: Collection[str]) -> int | None:
+def find_header(rows: Grid, expect: Collection[str], is_plain_text: bool) -> int | None:
     """The index of the header among a table's first rows, or None if it has none."""
     if max(map(len, rows)) == 1:
-        return named_header(rows[:1], expect)
+        lengths = [len(row[0].split()) for row in rows if not is_blank(row)]
+        stands_out = lengths[0] == 1 < min(lengths[1:], default=0) and _is_name(rows[0][0])
+        return 0 if stands_out and not is_plain_text else named_header(rows[:1], expect)
     if (index := named_header(rows, expect)) is not None:
         return index
     full = [index for index in range(min(len(rows), MAX_TITLE_ROWS)) if _fills_table(rows, index)]
@@ -59,7 +63,7 @@ def column_names(header: Sequence[str], rows: Grid) -> dict[int, str]:
 
 
 def _filled(row: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+    return sum(bool(cell.strip()) for cell in row[:TELLING_COLUMNS])
 
 
 def _fills_table(rows: Grid, index: int) -> bool:
@@ -73,7 +77,7 @@ def _columns(rows: Grid, index: int) -> list[tuple[str, list[str]]]:
     below = [row for row in rows[index + 1 :] if row != rows[index]]
     return [
         (top.strip(), [cell.strip() for cell in cells if cell.strip()])
-        for top, *cells in zip_longest(rows[index], *below, fillvalue="")
+        for top, *cells in islice(zip_longest(rows[index], *below, fillvalue=""), TELLING_COLUMNS)
         if top.strip()
     ]
 
@@ -82,8 +86,19 @@ def _is_numeric(cell: str) -> bool:
     return is_number(cell) or bool(re.fullmatch(r"[\d,;|\[\] ]+", cell))
 
 
-def _is_data(rows: Grid, index: int) -> bool:
-    return any(top in cells or (top.endswith((".", "!")) and " " in top) for top, cells in _columns(rows, index))
+def _is_name(cell: str) -> bool:
+    return len(cell.split()) <= 3 and len(cell) <= 40 and not cell.endswith((".", "!", "?", "。"))
+
+
+def _could_head(rows: Grid, index: int) -> bool:
+    """Whether a row with one known name in it is a header, for a class may be called "question" too."""
+    if not _fills_table(rows, index):
+        return False
+    columns = _columns(rows, index)
+    if any(top in cells for top, cells in columns):
+        return False
+    is_first = index == 0 or not _fills_table(rows, index - 1)
+    return all(_is_name(top) or (is_first and not top.endswith((".", "!"))) for top, _ in columns)
 
 
 def _heads(rows: Grid, index: int) -> bool:
@@ -95,7 +110,7 @@ def _heads(rows: Grid, index: int) -> bool:
         return False
     if any(cells and all(map(_is_numeric, cells)) for _, cells in columns):
         return True
-    if all(len(top.split()) <= 3 and len(top) <= 40 and top[-1] not in ".!?。" for top, _ in columns):
+    if all(_is_name(top) for top, _ in columns):
         return True
     # A survey's questions are long, but one of them stands over a few answers that all recur.
-    return not _is_data(rows, index) and any(cells and min(Counter(cells).values()) > 2 for _, cells in columns)
+    return _could_head(rows, index) and any(cells and min(Counter(cells).values()) > 2 for _, cells in columns)

@@ -28,25 +28,37 @@ def hold_out(
     taken at even intervals, which stratifies classes and scores alike. The last group of a class is never taken.
     """
     wanted = min(DEFAULT_SHARE * len(records), DEFAULT_MOST) if share is None else share * len(records)
-    wanted = max(1, round(wanted))
+    wanted = min(max(1, round(wanted)), len(records) - 1)
     _, first, group = np.unique(text_keys(records), return_index=True, return_inverse=True)
     leaders = first[group]  # A group goes by its first row, which unlike its hash is the same in every process.
     members = np.argsort(leaders, kind="stable")
     sizes = np.bincount(leaders, minlength=len(records))
     ends = np.cumsum(sizes)
 
-    random = generator(seed, "holdout")
-    order = sorted(random.permutation(np.sort(first)).tolist(), key=lambda row: records[row].target)
     left = Counter(index for record in records for index in classes(record))
     held = np.zeros(len(records), dtype=bool)
-    due, taken = random.uniform(-0.5, 0.5), 0
+    staying = len(records)
+
+    def take(leader: int) -> bool:
+        nonlocal staying
+        rows = members[ends[leader] - sizes[leader] : ends[leader]]
+        leaving = Counter(index for row in rows for index in classes(records[row]))
+        if len(rows) == staying or any(left[index] == leaving[index] for index in leaving):
+            return False
+        staying -= len(rows)
+        left.subtract(leaving)
+        held[rows] = True
+        return True
+
+    random = generator(seed, "holdout")
+    shuffled = random.permutation(np.sort(first)).tolist()
+    order = sorted(shuffled, key=lambda row: records[row].target)
+    due = random.uniform(-0.5, 0.5)
     for leader, size in zip(order, sizes[order].tolist(), strict=True):
         due += size * wanted / len(records)
-        if due - taken >= size - 0.5 and taken + size <= wanted and taken + size < len(records):
-            rows = members[ends[leader] - size : ends[leader]]
-            leaving = Counter(index for row in rows for index in classes(records[row]))
-            if all(count < left[index] for index, count in leaving.items()):
-                left.subtract(leaving)
-                held[rows] = True
-                taken += size
+        if due >= size / 2:
+            take(leader)
+            due -= size  # Even if the group had to stay, or the next class would pay for a run of one-row classes.
+    if not held.any():
+        any(take(leader) for leader in shuffled)
     return [records[row] for row in np.flatnonzero(~held)], [records[row] for row in np.flatnonzero(held)]

@@ -21,7 +21,7 @@ _FIELDS_OF_ONE_ROW = {"messages", "conversations", "choices"}
 def open_json(file: File) -> tuple[str, Objects]:
     """What the objects' numbers count, and a function that gives them afresh."""
     first = list(islice(_lines(file), 2))
-    if not first or (_is_object(first[0][1]) and (len(first) > 1 or file.suffix != ".json")):
+    if not first or (_is_json(first[0][1]) and (len(first) > 1 or (file.suffix != ".json" and first[0][1][0] == "{"))):
         return "line", lambda: ((number, _parse(file, line, number)) for number, line in _lines(file))
     with file.text() as stream:
         rows = rows_in(_parse(file, stream.read(), 1))
@@ -55,9 +55,10 @@ def _lines(file: File) -> Iterator[tuple[int, str]]:
                 yield number, line.removesuffix(",")
 
 
-def _is_object(line: str) -> bool:
+def _is_json(line: str) -> bool:
     try:
-        return line.startswith(("{", '"')) and _DECODER.decode(line) is not None
+        _DECODER.decode(line)
+        return True
     except (ValueError, RecursionError):
         return False
 

@@ -28,11 +28,12 @@ TEXT = _names("text sentence")
 LIKELY_TEXT = _names(
     "review comment message body content description tweet utterance document question query input prompt feedback"
 )
-LABEL = ("goldlabel", "label", "labels", "target", "class")  # The first that a file has is its label.
+LABEL = ("goldlabel", "label", "labels", "target", "class")
+ANSWER = ("answerkey", "answeridx", "answerindex", "correctanswer", "correct", "answer", "gold")
 SCORE = _names("score rating similarity relatedness price value")
 MANY_LABELS = _names("labels tags categories classes topics emotions genres")
 LIKELY_LABEL = SCORE | MANY_LABELS | _names("category intent sentiment topic emotion tag stars y quality isduplicate")
-LIKELY_LABEL |= _names("answer answerkey answeridx answerindex correct correctanswer gold")
+LIKELY_LABEL |= set(ANSWER)
 CHOICE_LIST = _names("choices options endings candidates alternatives")
 CHOICE = re.compile(r"(choice|option|opt|ending|answer|alternative|sol)(\d+|[a-j])")
 QUESTION = ("context", "passage", "ctx", "premise", "sent1", "sent2", "goal", "question", "stem", "questionstem")

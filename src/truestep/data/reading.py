@@ -16,7 +16,8 @@ from truestep.data.tables import HEAD, Row, Table, open_table
 from truestep.data.task_format import is_header
 from truestep.data.tasks import TASKS
 
-EMPTY, UNLABELLED, HEADER = "with no text", "with no label", "repeating the header"
+EMPTY, UNLABELLED, HEADER, TOTAL = "with no text", "with no label", "repeating the header", "with a total"
+TOTALS = {"total", "total:", "grand total", "sum"}  # A spreadsheet's last row, whose number would be a wild score.
 
 
 @dataclass
@@ -86,13 +87,11 @@ def read_like(source: Source, schema: Schema, columns: ColumnSettings, *, indexe
     if not survey.rows:
         raise InputError(f"{survey.table.name} has a header and no rows.")
     reading = _read(survey, found, indexed) if found.label else None
-    if reading is None or (not reading.records and UNLABELLED in reading.left_out):
+    if reading is None or not reading.records:
         raise InputError(
             f"{survey.table.name} has no labels to score against (its columns: {listing(survey.table.columns)}). "
             "For predictions on it, use `truestep predict`."
         )
-    if not reading.records:
-        raise InputError(f"{survey.table.name}: no row has a text in {listing(found.text)}.")
     say(reading.account())
     return reading
 
@@ -155,10 +154,14 @@ def _read(survey: Survey, schema: Schema, indexed: bool) -> Reading:
             reading.left_out.setdefault(EMPTY, []).append(row.place)
         elif record.target is None and schema.label:
             reading.left_out.setdefault(UNLABELLED, []).append(row.place)
+        elif isinstance(record.target, float) and "".join(record.texts).lower() in TOTALS:
+            reading.left_out.setdefault(TOTAL, []).append(row.place)
         else:
             reading.records.append(record)
             if not all(record.texts):
                 halves.append(row.place)
+    if not reading.records and UNLABELLED not in reading.left_out:
+        raise InputError(f"{table.name}: no row has a text in {listing(schema.text)}.")
     if halves:
         warn(f"{table.name}: kept {plural(len(halves), 'row')} in which a text is empty ({listing(halves, 3)}).")
     return reading

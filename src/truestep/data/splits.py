@@ -14,7 +14,7 @@ from truestep.core.settings import Source
 from truestep.data.cells import listing, quote
 from truestep.data.glue import GLUE
 from truestep.data.holdout import hold_out, text_keys
-from truestep.data.reading import UNLABELLED, Reading, describe, read_first, read_labelled, read_like, read_unlabelled
+from truestep.data.reading import Reading, describe, read_first, read_labelled, read_like, read_unlabelled
 from truestep.data.settings import ColumnSettings, DataSettings
 from truestep.data.tasks import TASKS
 
@@ -78,12 +78,7 @@ def load_splits(settings: DataSettings, seed: int, known: Schema | None = None) 
 def _check_trainable(reading: Reading) -> None:
     schema, task = reading.schema, TASKS[reading.schema.task]
     if not reading.records:
-        reason = (
-            f"label in {listing([schema.label or ''])}"
-            if UNLABELLED in reading.left_out
-            else f"text in {listing(schema.text)}"
-        )
-        raise InputError(f"{reading.name}: no row has a {reason}.")
+        raise InputError(f"{reading.name}: no row has a label in {quote(schema.label or '')}.")
     if reading.records[0].target is None:
         raise InputError(f"{reading.name}: found {describe(schema)} but no label column. Name it with --label.")
     present = {schema.labels[index] for record in reading.records for index in task.classes(record)}

@@ -80,15 +80,16 @@ def open_table(source: Source, *, encoding: str | None = None, expect: Collectio
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', stream.read(1000)) and file.suffix not in (".csv", ".tsv")
     if looks_like_json or file.suffix in (".json", ".jsonl", ".ndjson"):
         return _from_objects(file.name, *open_json(file))
-    return _from_grid(file.name, "line", Delimited(file, expect), expect)
+    lines = Delimited(file, expect)
+    return _from_grid(file.name, "line", lines, expect, lines.is_plain_text)
 
 
-def _from_grid(name: str, unit: str, grid: NumberedGrid, expect: Collection[str]) -> Table:
+def _from_grid(name: str, unit: str, grid: NumberedGrid, expect: Collection[str], is_plain_text: bool = False) -> Table:
     first = next((index for index, (_, cells) in enumerate(grid) if not is_blank(cells)), None)
     if first is None:
         raise InputError(f"{name} is empty.")
     head = [cells for _, cells in islice(grid, first, first + HEAD)]
-    at = find_header(head, expect)
+    at = find_header(head, expect, is_plain_text)
     header, body = ([], head) if at is None else (head[at], head[at + 1 :])
     if titles := sum(not is_blank(cells) for cells in head[: at or 0]):
         say(f"{name}: passed over {plural(titles, unit)} above the header.")
@@ -142,21 +143,16 @@ def _from_objects(name: str, unit: str, objects: Objects) -> Table:
 def _in_memory(source: Any) -> Objects:
     if hasattr(source, "itertuples"):
         frame = source.astype(object).where(source.notna(), None)
-        rows = lambda: (dict(zip(frame.columns, row, strict=True)) for row in frame.itertuples(index=False, name=None))  # noqa: E731
-    elif hasattr(source, "features"):
-        rows = lambda: _with_class_names(source)  # noqa: E731
-    elif isinstance(source, Mapping) and any(hasattr(split, "features") for split in source.values()):
-        raise InputError(
-            f'this data set has several splits; give one of them, such as dataset["{next(iter(source))}"].'
-        )
-    elif isinstance(source, Iterable) and not isinstance(source, bytes):
-        listed = rows_in(dict(source)) if isinstance(source, Mapping) else list(source)
-        return lambda: enumerate(listed, 1)
-    else:
-        raise InputError(
-            f"rows come from a path, a DataFrame, a Dataset or a list of dicts; got {type(source).__name__}."
-        )
-    return lambda: enumerate(rows(), 1)
+        names = list(frame.columns)
+        return lambda: enumerate((dict(zip(names, row, strict=True)) for row in frame.itertuples(False, None)), 1)
+    if hasattr(source, "features"):
+        return lambda: enumerate(_with_class_names(source), 1)
+    if isinstance(source, Mapping) and any(hasattr(split, "features") for split in source.values()):
+        raise InputError(f'this data set has splits; give one of them, such as dataset["{next(iter(source))}"].')
+    if not isinstance(source, Iterable) or isinstance(source, bytes):
+        raise InputError(f"rows come from a path, a DataFrame, a Dataset or a list of dicts, not {type(source)}.")
+    listed = rows_in(dict(source)) if isinstance(source, Mapping) else list(source)
+    return lambda: enumerate(listed, 1)
 
 
 def _with_class_names(dataset: Any) -> Iterator[dict[str, Any]]:

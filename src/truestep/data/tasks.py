@@ -43,7 +43,7 @@ class Classification(OneCell):
 
     def fits(self, clues: Clues) -> bool:
         label = self.columns(clues).label
-        if label and len((column := clues.survey[label]).values) > max(MANY_VALUES, 0.9 * column.values.total()):
+        if label and len(values := clues.survey.values(label)) > max(MANY_VALUES, 0.9 * values.total()):
             raise InputError(
                 f"{clues.survey.table.name}: nearly every row has its own value in {quote(label)}, so these are not "
                 "classes. Name another column with --label, or use --task chat to learn to write them."

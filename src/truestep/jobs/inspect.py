@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from truestep.core.errors import InputError, first_line
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import plural
 from truestep.core.settings import Source
@@ -45,9 +46,12 @@ def _shown(record: Record, schema: Schema) -> dict[str, Any]:
 
 
 def _tokens(reading: Reading, model: str) -> dict[str, Any]:
-    from truestep.models.load import load_tokenizer  # It imports transformers, which takes seconds.
+    from transformers import AutoTokenizer  # It takes seconds to import.
 
-    tokenizer = load_tokenizer(model)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"the tokenizer of {model} cannot be loaded: {first_line(error)}") from error
     limit = min(512, tokenizer.model_max_length)
     examples = encode(reading.records, replace(reading.schema, max_length=limit), tokenizer, name=reading.name)
     first = [tokenizer.convert_ids_to_tokens(sequence.ids.tolist()) for sequence in examples[0].sequences]
