@@ -132,6 +132,7 @@ def test_scores(cells, targets):
         (["1.5"] * 9 + ["1e999"], "row 10: .* is not a number"),
         (["4,27", "4", "27"], "--task multilabel or --task regression"),
         (["billing, late", "billing, twice", "other"], "--task multilabel or --task classification"),
+        (["joy;fun", "sad;bad", "calm"], "--task multilabel or --task classification"),
         ([f"answer {at}" for at in range(30)], "--task chat"),
     ],
 )

@@ -155,6 +155,19 @@ def test_quoting_and_accents_that_first_appear_late(save):
         assert cells(save(delimited([HEADER, *rows]).encode(encoding))) == rows
 
 
+@pytest.mark.parametrize("word", ["don’t", "café", "£5", "Straße", "señor", "“so”", "9 €"])
+def test_one_letter_of_cp1252(save, word):
+    rows = [(f"The {word} was fine", "x"), ("It was awful", "z")]
+    assert cells(save(delimited([HEADER, *rows]).encode("cp1252"))) == rows
+
+
+def test_commas_in_texts_and_numbers_are_not_the_delimiter(save):
+    rows = [("Gut, oder", "4,5"), ("Nein, gar nicht", "1,0"), ("Na ja, geht so", "2,75")]
+    assert cells(save(delimited(rows, delimiter=";"))) == rows
+    rows = [("some words, here\n" * 3000 + "the end", str(at)) for at in range(3)]
+    assert cells(save(delimited([("Akte", "Nummer"), *rows]))) == rows
+
+
 def test_a_place_is_the_line_on_which_the_row_starts(save):
     assert [row.number for row in open_table(save("sep=,\n" + delimited()))] == [3, 4, 5, 6, 8, 9, 10]
 
@@ -175,6 +188,7 @@ def test_a_place_is_the_line_on_which_the_row_starts(save):
         ("a.csv", 'text\n"one, two"\n\nthree, four\n""\n', ["one, two", "", "three, four", ""]),
         ("a.csv", "Complaint\nit came late\nit is broken\n", ["it came late", "it is broken"]),
         ("a.csv", "it came late\nit is broken\n", ["it came late", "it is broken"]),
+        ("a.txt", "so late\nGood, quality\nno use\nit broke", ["so late", "Good, quality", "no use", "it broke"]),
         ("a.json", '["one", ""]', ["one", ""]),
     ],
 )

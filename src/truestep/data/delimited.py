@@ -65,7 +65,9 @@ class Delimited:
                     if reader.line_num > start:
                         spanning.setdefault(self._holds_rows(cells), start)
                     start = reader.line_num + 1
-            except csv.Error:
+            except csv.Error as error:
+                if "limit" in str(error) and self.delimiter != "\t":
+                    raise InputError(f"{self.file.name}, line {start}: {TOO_LONG} Or is a quote left open?") from None
                 return start
         # A file that quotes a line break properly anywhere was written by a program that quotes.
         return None if False in spanning else spanning.get(True)
@@ -91,8 +93,7 @@ class Delimited:
                         raise InputError(f"{self.file.name}, line {number}: {TOO_LONG}") from None
                     if len(cells) != self.width:
                         raise InputError(
-                            f"{self.file.name}, line {self.stray_quote}: a quote is not closed where its cell ends, "
-                            f"or within the limit of {MAX_CELL:,} characters. "
+                            f"{self.file.name}, line {self.stray_quote}: a quote is not closed where its cell ends. "
                             'Put the whole cell in quotes, and write each quote inside it twice ("").'
                         ) from None
             yield number, cells
@@ -127,15 +128,24 @@ def _regularity(rows: list[list[str]]) -> float:
 def _find_delimiter(sample: str, expect: Collection[str]) -> str:
     """A dialect detector always finds some delimiter, so first set aside those that are only punctuation."""
     grids = {delimiter: _split(sample, delimiter) for delimiter in DELIMITERS if delimiter in sample}
-    headed = [
-        mark for mark, rows in grids.items() if (at := named_header(rows, expect)) is not None and len(rows[at]) > 1
-    ]
+    headed = [mark for mark, rows in grids.items() if _has_header(rows, expect)]
     if not headed and named_header([[sample.lstrip().partition("\n")[0].strip('"')]], expect) is not None:
         return NO_DELIMITER
     candidates = headed or [mark for mark, rows in grids.items() if _is_table(rows, mark, sample)]
+    if "," in candidates and any(_has_decimal_commas(grids[mark]) for mark in candidates if mark != ","):
+        candidates.remove(",")
     if len(candidates) > 1 and (dialect := clevercsv.Detector().detect(sample[:SAMPLE], delimiters=candidates)):
         return dialect.delimiter or candidates[0]
     return candidates[0] if candidates else NO_DELIMITER
+
+
+def _has_header(rows: list[list[str]], expect: Collection[str]) -> bool:
+    at = named_header(rows, expect)
+    return at is not None and len(rows[at]) > 1 and (at == 0 or _usual_width(rows[at:]) > 1)
+
+
+def _has_decimal_commas(rows: list[list[str]]) -> bool:
+    return any(re.fullmatch(r"-?\d+,\d+", cell) for row in rows for cell in row)
 
 
 def _is_table(rows: list[list[str]], delimiter: str, sample: str) -> bool:
@@ -144,7 +154,8 @@ def _is_table(rows: list[list[str]], delimiter: str, sample: str) -> bool:
     if width == 1 or len(regular) < 0.6 * len(rows):
         return False
     # In sentences, a space follows each comma. So it does in some typed tables, but those have a column of labels.
-    if delimiter == "\t" or sample.count(delimiter + " ") < 0.8 * sample.count(delimiter):
+    unquoted = "".join(sample.split('"')[::2])
+    if delimiter == "\t" or unquoted.count(delimiter + " ") < 0.8 * unquoted.count(delimiter):
         return True
     has_labels = any(len(set(column[1:])) <= len(column) / 2 for column in zip(*regular, strict=True))
     return has_labels and len(regular) > max(3, 0.9 * len(rows))

@@ -62,7 +62,10 @@ class File:
                 # Plain ASCII says nothing about the bytes further on, so show the detector the first block that does.
                 blocks = iter(partial(stream.read, BLOCK), b"")
                 telling = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-            self._encoding = chardet.detect(telling, prefer_superset=True, compat_names=False)["encoding"] or "utf-8"
+            guess = chardet.detect(
+                telling, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True, compat_names=False
+            )
+            self._encoding = guess["encoding"] or "utf-8"
             if not self._encoding.startswith("utf"):
                 say(f"{self.name}: read as {self._encoding}. If its letters look wrong, set --encoding.")
         return codecs.lookup(self._encoding).name

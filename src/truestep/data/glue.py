@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from truestep.data.settings import TaskName
 from truestep.data.survey import Survey
 
 PAIR = ("sentence1", "sentence2")
@@ -12,7 +13,7 @@ class GlueTask:
     text: tuple[str, ...]
     label: str
     metric: str = "accuracy"
-    task: str = "classification"
+    task: TaskName = "classification"
     evals: dict[str, str] = field(default_factory=lambda: {"dev": "dev.tsv"})
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,4 +62,4 @@ def hold_out(
             due -= size  # Even if the group had to stay, or the next class would pay for a run of one-row classes.
     if not held.any():
         any(take(leader) for leader in shuffled)
-    return [records[row] for row in np.flatnonzero(~held)], [records[row] for row in np.flatnonzero(held)]
+    return list(compress(records, ~held)), list(compress(records, held))

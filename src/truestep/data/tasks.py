@@ -161,7 +161,8 @@ def _are_names(column: Column, several: dict[str, list[str]]) -> bool | None:
     alone = sum(part in column.values for part in uses)
     if alone > len(uses) / 2 or (alone and all(part.isdigit() for part in uses)):
         return True
-    if column.is_numeric or not (alone or max(uses.values()) > 1):
+    reads_as_words = all(", " in value for value in several)
+    if column.is_numeric or (reads_as_words and not alone and max(uses.values()) == 1):
         return False
     # In a path such as "billing, refund", a name keeps its place; in a list it does not.
     places = {(part, at) for parts in several.values() for at, part in enumerate(parts)}
