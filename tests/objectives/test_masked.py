@@ -37,4 +37,4 @@ def test_masks_follow_seed_step_and_row_and_are_fixed_for_evaluation():
 
     assert read() == read()
     assert len({read(), read(seed=1), read(step=1), read(row=1), read(step=None), read(step=None, row=1)}) == 6
-    assert read(step=None) == read(step=None, seed=1)
+    assert read(step=None) == read(step=None, seed=1, rate=0.5)

@@ -42,9 +42,7 @@ class ChatTemplate:
         if tokenizer.eos_token is None:
             raise InputError("chat needs a model that generates text, and this one's tokenizer has no end token.")
         if tokenizer.chat_template is None:
-            say(
-                'The model has no chat template, so it gets a plain one ("User:", "Assistant:"), which is saved with it.'
-            )
+            say('The model has no chat template, so it gets a plain one ("User:", "Assistant:") and is saved with it.')
             begins = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
             tokenizer.chat_template = "{{ bos_token }}" * begins + PLAIN_TEMPLATE
         self.tokenizer = tokenizer
@@ -99,7 +97,7 @@ class ChatTemplate:
         if not text.endswith(after):
             raise InputError("the chat template ends this turn in a way that depends on its text.")
         opening = self._opening(history)
-        start = len(opening if text.startswith(opening) else commonprefix([before, text]))
+        start = len(opening if text.startswith(opening) else commonprefix([before, text]))  # noqa: RUF071 (not paths)
         closing = self._closing(after)
         # If nothing but white space ends a turn, the model could never learn to stop.
         return text.removesuffix(after) + (closing or self.tokenizer.eos_token), start

@@ -1,5 +1,6 @@
 """The CoNLL layout: a word and its tags on each line, and an empty line after each sentence."""
 
+import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -23,14 +24,14 @@ _CONLLU_WIDTH, _CONLLU_TAG = 10, 3
 class Conll:
     """Iterates over sentences, each with its first line's number and a list for each column."""
 
-    def __init__(self, file: File) -> None:
-        self.file = file
+    def __init__(self, file: File, separator: str | None = None) -> None:
+        self.file, self.separator = file, separator
         with file.text() as stream:
             text = stream.read(SAMPLE)
         lines = text.split("\n")[: -1 if len(text) == SAMPLE else None]
         self.has_tabs = sum("\t" in line for line in lines) > sum(bool(line.strip()) for line in lines) / 2
-        self.has_gaps = any(not line.strip() for line in "\n".join(lines).strip().split("\n"))
-        rows = [_split(line) for line in lines if not (self._is_gap(line) or line.startswith("# "))]
+        self.has_gaps = any(self._is_gap(line) for line in "\n".join(lines).strip().split("\n"))
+        rows = [self._split(line) for line in lines if not (self._is_gap(line) or line.startswith("# "))]
         self.width = next(iter(Counter(map(len, rows)).most_common(1)), (0,))[0]
         self.sample = [row for row in rows if len(row) == self.width]
         self.is_regular = len(self.sample) > 0.7 * len(rows)
@@ -40,6 +41,8 @@ class Conll:
         if self.file.suffix in SUFFIXES:
             return True
         if not self.is_regular or self.width < 2:
+            return False
+        if self.separator and (not self.has_gaps or any(" " in row[0].strip() for row in self.sample)):
             return False
         if self._entity_column is None:
             return expected and self.has_gaps
@@ -84,11 +87,11 @@ class Conll:
             yield start, rows
 
     def _is_gap(self, line: str) -> bool:
-        return not line.strip() or line.lstrip("\ufeff").startswith("-DOCSTART-")
+        return not line.strip().strip(self.separator) or line.lstrip("\ufeff").startswith("-DOCSTART-")
 
     def _is_wordless(self, line: str, opens_sentence: bool, opens_file: bool) -> bool:
         """A header, a comment, or CoNLL-U's line for a contraction or an elided word."""
-        fields = _split(line)
+        fields = self._split(line)
         if opens_file and name_key(fields[0]) in HEADER_WORDS and name_key(fields[-1]) in HEADER_TAGS:
             return True
         if opens_sentence and line.startswith("#"):  # So do hashtags, which come with their tags.
@@ -96,15 +99,22 @@ class Conll:
         return self.width == _CONLLU_WIDTH and bool(re.fullmatch(r"\d+[-.]\d+", fields[0]))
 
     def _fields(self, line: str, number: int) -> list[str]:
-        for fields in (_split(line), line.rstrip(" \t").split("\t")):
+        for fields in (self._split(line), line.rstrip(" \t").split("\t")):
             if len(fields) == self.width:
                 return fields
         raise InputError(
-            f"{self.file.name}, line {number}: {quote(line)} has {plural(len(_split(line)), 'column')}, "
+            f"{self.file.name}, line {number}: {quote(line)} has {plural(len(self._split(line)), 'column')}, "
             f"where other lines have {self.width}. Give each word a line with its tag."
         )
 
+    def _split(self, line: str) -> list[str]:
+        if self.separator:
+            return next(csv.reader([line[:SAMPLE]], delimiter=self.separator, skipinitialspace=True))
+        # Not `str.split`: a no-break space can be a word, or part of one.
+        return re.split(r"[ \t]+", line.strip(" \t\n"))
 
-def _split(line: str) -> list[str]:
-    # Not `str.split`: a no-break space can be a word, or part of one.
-    return re.split(r"[ \t]+", line.strip(" \t\n"))
+
+def as_conll(file: File, expected: bool) -> Conll | None:
+    """The file's sentences if it has this layout, with white space or as a spreadsheet saves it."""
+    readings = (Conll(file, separator) for separator in (None, ",", ";"))
+    return next((conll for conll in readings if conll.is_likely(expected)), None)

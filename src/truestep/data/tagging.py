@@ -11,7 +11,7 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens
 from truestep.core.messages import plural, say
 from truestep.core.settings import Source
-from truestep.data.cells import Cell, Cells, list_of, text_of
+from truestep.data.cells import Cell, Cells, list_of, listing, quote, text_of
 from truestep.data.columns import Clues, find_texts
 from truestep.data.conll import ENTITY_TAG
 from truestep.data.special_tokens import special_tokens
@@ -36,6 +36,7 @@ class TaggedWords(TaskFormat):
 
     def fits(self, clues: Clues) -> bool:
         """As many tags as words in most rows, and either the words in a list or the tags those of entities."""
+        _refuse_one_word_rows(clues.survey)
         words, tags = self._find(clues)
         if not (words and tags):
             return False
@@ -48,6 +49,8 @@ class TaggedWords(TaskFormat):
     def columns(self, clues: Clues) -> Schema:
         if len(clues.asked.text) > 1:
             raise InputError("--task tokens takes one --text column, with the words.")
+        if clues.labelled:
+            _refuse_one_word_rows(clues.survey)
         words, tags = self._find(clues)
         return Schema(self.name, (words,) if words else find_texts(clues)[:1], tags if clues.labelled else None)
 
@@ -58,8 +61,8 @@ class TaggedWords(TaskFormat):
         return Record(tuple(_items(cells[schema.text[0]])))
 
     def parser(self, survey: Survey, schema: Schema, index_of: IndexOf) -> Parser:
-        if schema.labels and not any(ENTITY_TAG.fullmatch(tag) for tag in schema.labels if tag != "O"):
-            say(f"{survey.table.name}: the tags have no B- or I- prefixes, so each word is scored on its own.")
+        if bare := [tag for tag in schema.labels if not ENTITY_TAG.fullmatch(tag)]:
+            say(f"{survey.table.name}: no B- or I- before {listing(bare, 6)}, so each such word is scored on its own.")
 
         def parse(cells: Cells) -> Record:
             record = self.inputs(schema, cells)
@@ -103,6 +106,17 @@ class TaggedWords(TaskFormat):
 def find_words(text: str) -> list[tuple[int, int]]:
     """Where the words of a raw text lie. As in tagged corpora, punctuation stands apart, and so does each Han sign."""
     return [match.span() for match in _WORD.finditer(text)]
+
+
+def _refuse_one_word_rows(survey: Survey) -> None:
+    """Such a table would pass for classification, and its model would never see a word's neighbours."""
+    for name, column in survey.columns.items():
+        tags = column.values
+        if "O" in tags and any(tag.startswith(("B-", "I-")) for tag in tags) and all(map(ENTITY_TAG.fullmatch, tags)):
+            raise InputError(
+                f"{survey.table.name}: {quote(name)} holds one entity tag in each row, but the sentences cannot be "
+                "told. Put the word first and its tag last, with an empty line after each sentence."
+            )
 
 
 def _items(cell: Cell) -> list[str]:

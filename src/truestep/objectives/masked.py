@@ -10,6 +10,7 @@ from truestep.core.keys import generator
 from truestep.objectives.language import LanguageModel
 
 MASKED, RANDOM = 0.8, 0.1  # The shares of the targets that are replaced. The rest stay as they are.
+EVALUATION_RATE = 0.15
 
 
 class MaskedLanguageModel(LanguageModel):
@@ -25,13 +26,15 @@ class MaskedLanguageModel(LanguageModel):
         self.ordinary_ids = np.flatnonzero(self.is_ordinary)
 
     def prepare(self, example: Example, seed: int, step: int | None) -> Example:
-        # Evaluation ignores the seed too, so that runs, and a later `evaluate`, are scored on the same masks.
-        random = generator("mask", example.row) if step is None else generator(seed, "mask", step, example.row)
+        if step is None:  # No setting has a say, so that all runs, and `evaluate`, are scored on the same masks.
+            random, rate = generator("mask", example.row), EVALUATION_RATE
+        else:
+            random, rate = generator(seed, "mask", step, example.row), self.rate
         (tokens,) = example.sequences
         candidates = np.flatnonzero(self.is_ordinary[tokens.ids])
         draws = random.random(len(candidates))
         # The lowest draw is always taken, so that a short sequence has a target too.
-        read = candidates[(draws < self.rate) | (draws == draws.min(initial=1))]
+        read = candidates[(draws < rate) | (draws == draws.min(initial=1))]
 
         ids = tokens.ids.astype(np.int64)
         target = ids[read]
