@@ -95,6 +95,10 @@ class Settings:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    def pick(self, group: type["Settings"]) -> dict[str, Any]:
+        """The values that belong to one group."""
+        return {name: getattr(self, name) for name in group.names()}
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for YAML and JSON."""
         return {name: _plain(getattr(self, name)) for name in self.names()}

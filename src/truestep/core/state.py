@@ -1,4 +1,4 @@
-"""What strategies hand to clipping and to checkpoints. All of it is keyed by parameter name, which every split keeps."""
+"""What strategies hand to clipping and to checkpoints. It is keyed by parameter name, which every split keeps."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field

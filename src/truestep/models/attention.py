@@ -145,8 +145,12 @@ class PackAttention:
     def _batched(self, tokens: Tensor) -> list[Tensor]:
         """[sequences, heads, length, width] for each batch."""
         padded = tokens if self._indices is None else tokens.index_select(0, self._indices[0])
-        parts = padded.split([math.prod(batch.shape) for batch in self._batches]) if len(self._batches) > 1 else [padded]
-        return [part.unflatten(0, batch.shape).transpose(1, 2) for part, batch in zip(parts, self._batches, strict=True)]
+        parts = (
+            padded.split([math.prod(batch.shape) for batch in self._batches]) if len(self._batches) > 1 else [padded]
+        )
+        return [
+            part.unflatten(0, batch.shape).transpose(1, 2) for part, batch in zip(parts, self._batches, strict=True)
+        ]
 
     @cached_property
     def _query_keys(self) -> list[Tensor]:

@@ -11,7 +11,6 @@ from torch import Tensor
 from truestep.core.errors import first_line
 from truestep.core.examples import Example, Tokens
 from truestep.core.messages import say
-from truestep.core.patching import in_mode
 from truestep.models.architectures import architecture_of
 from truestep.models.packed import PackedRunner
 from truestep.models.padded import PaddedRunner
@@ -20,11 +19,16 @@ from truestep.models.runner import Runner
 _PROBE_LENGTHS = (12, 7, 9)
 
 
-def choose_runner(model: Any, samples: Sequence[Example], *, packing: bool = True, **options: Any) -> Runner:
-    """The fastest runner that gives the stock model's outputs on `samples`. `options` are those of `Runner`."""
+def choose_runner(
+    model: Any, samples: Sequence[Example], device: torch.device, *, packing: bool = True, **options: Any
+) -> Runner:
+    """The fastest runner that gives the stock model's outputs on `samples`. `options` are those of `Runner`.
+
+    The trial runs where the model is now, since a strategy may never put all of it on `device`, where it will run.
+    """
     padded = PaddedRunner(model, **options)
     probe = _probe(samples)
-    with torch.no_grad(), in_mode(model, training=False):
+    with padded.inferring():
         expected = padded.at(0)(probe)
         runner: Runner = padded
         if not packing:
@@ -37,6 +41,7 @@ def choose_runner(model: Any, samples: Sequence[Example], *, packing: bool = Tru
             runner = PackedRunner(model, **options)
         if runner.chunks_vocabulary and probe[0].sequences[0].read is not None:
             _check_vocabulary_loss(runner, probe, expected)
+    runner.device = device
     return runner
 
 

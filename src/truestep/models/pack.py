@@ -34,7 +34,9 @@ class Layout:
 
     @cached_property
     def sequence_keys(self) -> Keys:
-        places = np.array([(example.row, index) for example in self._examples for index in range(len(example.sequences))])
+        places = np.array(
+            [(example.row, index) for example in self._examples for index in range(len(example.sequences))]
+        )
         keys = mix(mix(self._key, places[:, 0]), places[:, 1])
         return np.concatenate([mix(keys, number) for number in range(self._passes)])
 
@@ -80,7 +82,9 @@ class Pack(Layout):
 
     def _rows_read(self, ids: Integers, padding: int | None, pool_last: bool) -> Integers:
         if self.sequences[0].read is not None:
-            return np.concatenate([start + tokens.read for start, tokens in zip(self.starts, self.sequences, strict=True)])
+            return np.concatenate(
+                [start + tokens.read for start, tokens in zip(self.starts, self.sequences, strict=True)]
+            )
         if not pool_last:
             return self.starts
         # Stock decoders pool at the last token that is not padding, and padding is often the end token.
@@ -102,5 +106,7 @@ class Pack(Layout):
         if not self.mean_pooled:
             return tokens.index_select(0, self.read).unsqueeze(1)
         owners = upload(np.repeat(np.arange(len(self.lengths)), self.lengths), self.device)
-        sums = tokens.new_zeros(len(self.lengths), tokens.shape[1], dtype=torch.float32).index_add(0, owners, tokens.float())
+        sums = tokens.new_zeros(len(self.lengths), tokens.shape[1], dtype=torch.float32).index_add(
+            0, owners, tokens.float()
+        )
         return (sums / upload(self.lengths, self.device)[:, None]).to(tokens.dtype).unsqueeze(1)

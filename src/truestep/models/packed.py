@@ -8,7 +8,7 @@ For the length of one call, some modules' `forward` is wrapped:
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -58,8 +58,8 @@ class PackedRunner(Runner):
         self.pruned = [self.blocks[-1].get_submodule(path) for path in self.architecture.pruned]
         self.read_after = model.base_model.get_submodule(self.architecture.read_after)
 
-    def cost(self, lengths: Sequence[int]) -> int:
-        return sum(lengths)
+    def cost(self, tokens: int, sequences: int, longest: int) -> int:
+        return tokens
 
     def run(self, request: Request) -> Tensor:
         config = self.model.config

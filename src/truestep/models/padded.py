@@ -1,6 +1,5 @@
 """The padded path: any Hugging Face model, called as its documentation says."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -18,8 +17,8 @@ class PaddedRunner(Runner):
 
     name = "padded"
 
-    def cost(self, lengths: Sequence[int]) -> int:
-        return len(lengths) * max(lengths)
+    def cost(self, tokens: int, sequences: int, longest: int) -> int:
+        return sequences * longest
 
     def run(self, request: Request) -> Tensor:
         layout = Layout(request.examples, request.passes, request.key)
@@ -46,7 +45,11 @@ class PaddedRunner(Runner):
             return table.index_copy_(0, upload(np.flatnonzero(real), self.device), noise).unflatten(0, real.shape)
 
         def rows_read(values: Tensor) -> Tensor:
-            read = [row * real.shape[1] + tokens.read for row, tokens in enumerate(layout.sequences) if tokens.read is not None]
+            read = [
+                row * real.shape[1] + tokens.read
+                for row, tokens in enumerate(layout.sequences)
+                if tokens.read is not None
+            ]
             if not read:
                 return values
             return values.flatten(0, 1).index_select(0, upload(np.concatenate(read, dtype=np.int64), self.device))

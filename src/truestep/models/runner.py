@@ -1,8 +1,10 @@
 """What the packed and the padded path share: from examples to logits, or to a vocabulary loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from truestep.core.examples import Example, Integers
 from truestep.core.keys import Keys, derive
-from truestep.core.patching import Wrapper
+from truestep.core.patching import Wrapper, in_mode
 from truestep.models.architectures import find_blocks
 from truestep.models.pack import Layout, upload
 from truestep.models.vocabulary import chunked_cross_entropy
@@ -43,27 +45,36 @@ class Runner(ABC):
         self.decoder = model.get_output_embeddings()
         self.chunks_vocabulary = type(self.decoder) is nn.Linear
         self.device: torch.device = model.device
+        # Weights, a half-precision copy, and for those that train a gradient and AdamW's two moments.
+        self._training_bytes = sum(
+            weight.numel() * (18 if weight.requires_grad else 6) for weight in model.parameters()
+        )
 
     def at(self, step: int) -> "BoundForward":
         """The `Forward` for one step, whose number keys the dropout masks and the noise."""
         return BoundForward(self, derive(self.seed, "step", step))
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        with torch.no_grad(), in_mode(self.model, training=False):
+            yield
 
     @abstractmethod
     def run(self, request: Request) -> Tensor:
         """[rows read, outputs], or the summed loss if the request has targets."""
 
     @abstractmethod
-    def cost(self, lengths: Sequence[int]) -> int:
-        """The tokens that one forward pass over sequences of these lengths computes."""
+    def cost(self, tokens: int, sequences: int, longest: int) -> int:
+        """The positions that one forward pass over such a micro-batch computes."""
 
+    @cached_property
     def token_budget(self) -> int:
         """The most tokens in a micro-batch. It depends on the device's size, not its load, so that runs repeat."""
         config = self.model.config.get_text_config()
         width, depth = getattr(config, "hidden_size", 768), max(1, len(self.blocks))
         if self.device.type != "cuda":
             return max(_CPU_TOKENS, _CPU_TOKENS * 768 * 6 // (width * depth) // 4)
-        weights = sum(weight.numel() * (18 if weight.requires_grad else 6) for weight in self.model.parameters())
-        room = (torch.cuda.get_device_properties(self.device).total_memory - weights) / 2
+        room = (torch.cuda.get_device_properties(self.device).total_memory - self._training_bytes) / 2
         kept_blocks = 2 if self.recomputed_blocks else depth
         return int(np.clip(room / (_BYTES_PER_ACTIVATION * width * kept_blocks), _CPU_TOKENS, 2**16))
 

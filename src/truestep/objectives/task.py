@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.core.examples import Example, Head, Schema
+from truestep.core.errors import InputError
+from truestep.core.examples import Example, Head, Record, Schema
 from truestep.core.forward import Forward
 
 Scores = NDArray[np.float32]
@@ -35,6 +36,7 @@ class Task(ABC):
 
     head: ClassVar[Head] = "sequence"
     problem_type: ClassVar[str | None] = None  # What stock transformers calls it, in the saved config.
+    symmetric: ClassVar[bool] = False  # Whether `divergence` is the same in both directions.
     metric_names: tuple[str, ...]  # Beside "loss". The first picks the best model unless --metric says otherwise.
 
     def __init__(self, schema: Schema) -> None:
@@ -80,6 +82,11 @@ class Task(ABC):
     @abstractmethod
     def metrics(self, outcomes: Sequence[Outcome], loss: float) -> dict[str, float]:
         """The values of `metric_names`."""
+
+    def predict(self, scores: Scores, record: Record) -> Prediction:
+        raise InputError(
+            f"a {self.schema.task} model gives no label or value to predict. Fine-tune it on a task first."
+        )
 
     def analysis(self, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         """Detail for the report: any of `classes`, `confusion`, `baseline`, `points` and `mistakes`."""

@@ -32,7 +32,9 @@ class ClipSettings(Settings):
     title = "clipping"
 
     clip: Literal["norm", "value", "factorized", "none"] = setting("norm", "How the gradient is clipped.")
-    clip_limit: float = setting(1.0, "The largest norm or value.", above=0, needs=("clip", "norm", "value", "factorized"))
+    clip_limit: float = setting(
+        1.0, "The largest norm or value.", above=0, needs=("clip", "norm", "value", "factorized")
+    )
     clip_norm_type: float = setting(
         2.0, "The p of the norm, or inf.", above=0, at_most=math.inf, needs=("clip", "norm", "factorized")
     )

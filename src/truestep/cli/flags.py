@@ -1,0 +1,84 @@
+"""Flags from settings dataclasses. They stay text here: the settings convert and check them, as they do for YAML."""
+
+import argparse
+import dataclasses
+import typing
+from collections.abc import Iterator
+from typing import Any, Literal, NoReturn
+
+from truestep.core.errors import InputError
+from truestep.core.settings import Settings, flag, suggestion, without_none
+
+_ORDER = (
+    "model",
+    "data",
+    "corpus",
+    "columns",
+    "compression",
+    "training",
+    "optimizer",
+    "clipping",
+    "methods",
+    "hardware",
+    "precision",
+    "run",
+)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def refuse(self, argument: str) -> NoReturn:
+        if not argument.startswith("-"):
+            self.error(f'unexpected argument "{argument}"')
+        name = argument.partition("=")[0]
+        raise InputError(
+            f"unknown flag {name}.{suggestion(name, self._option_string_actions)} See `{self.prog} --help`."
+        )
+
+    def add_settings(self, settings: type[Settings]) -> None:
+        for title, fields in groups(settings):
+            group = self.add_argument_group(title)
+            for field in fields:
+                text = " ".join(
+                    filter(None, (field.metadata["rules"].help, default_of(field) and f"[{default_of(field)}]"))
+                )
+                group.add_argument(
+                    flag(field.name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **_shape(field)
+                )
+
+
+def groups(settings: type[Settings]) -> Iterator[tuple[str, list[dataclasses.Field[Any]]]]:
+    """The settings under the titles of the groups that declare them."""
+    titles: dict[str, str] = {}
+    for group in reversed(settings.__mro__):
+        for name in vars(group).get("__dataclass_fields__", ()):
+            titles.setdefault(name, getattr(group, "title", ""))
+    for title in sorted(set(titles.values()), key=lambda title: _ORDER.index(title) if title in _ORDER else 0):
+        yield title, [field for field in dataclasses.fields(settings) if titles[field.name] == title]
+
+
+def default_of(field: dataclasses.Field[Any]) -> str:
+    if field.default is None or field.default is False or field.default in ("", ()):
+        return ""
+    return f"{field.default:.10g}" if isinstance(field.default, float) else str(field.default)
+
+
+def metavar_of(field: dataclasses.Field[Any]) -> str:
+    kind = without_none(field.type)
+    kind = typing.get_args(kind)[0] if typing.get_origin(kind) is tuple else kind
+    if typing.get_origin(kind) is Literal:
+        return "|".join(map(str, typing.get_args(kind)))
+    return field.metadata["rules"].metavar or {int: "N", float: "X", bool: ""}.get(kind, "NAME")
+
+
+def _shape(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    if field.type is bool:
+        return {"action": "store_true"}
+    many = {"nargs": "+", "action": "extend"} if typing.get_origin(field.type) is tuple else {}
+    return {"metavar": metavar_of(field), **many}

@@ -1,0 +1,37 @@
+"""Start a training job from its settings."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from truestep.core.callbacks import Callback
+from truestep.jobs.settings import CompressSettings, FinetuneSettings, JobSettings, PretrainSettings
+
+if TYPE_CHECKING:
+    from truestep.training.result import RunResult
+
+
+def launch(settings: JobSettings, callbacks: Sequence[Callback] = ()) -> "RunResult":
+    # Imported by name and this late, so that bad settings are refused before torch has loaded.
+    job = getattr(importlib.import_module(f"truestep.jobs.{settings.job}"), settings.job)
+    return job(settings, callbacks)
+
+
+def finetune(*, config: str | Path | None = None, callbacks: Sequence[Callback] = (), **settings: Any) -> "RunResult":
+    """Fine-tune a model on labelled rows, as `truestep finetune` does.
+
+    The keywords are the command's flags, with underscores, and override those in the YAML file `config`. `train`,
+    `eval` and `test` also take a DataFrame, a `datasets.Dataset` or a list of dicts.
+    """
+    return launch(FinetuneSettings.gather(settings, config), callbacks)
+
+
+def pretrain(*, config: str | Path | None = None, callbacks: Sequence[Callback] = (), **settings: Any) -> "RunResult":
+    """Pretrain a language model on a corpus, as `truestep pretrain` does. The keywords are as for `finetune`."""
+    return launch(PretrainSettings.gather(settings, config), callbacks)
+
+
+def compress(*, config: str | Path | None = None, callbacks: Sequence[Callback] = (), **settings: Any) -> "RunResult":
+    """Factorize a model and train it back, as `truestep compress` does. The keywords are as for `finetune`."""
+    return launch(CompressSettings.gather(settings, config), callbacks)

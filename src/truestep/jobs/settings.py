@@ -1,0 +1,72 @@
+"""Each job's settings: the groups that it reads, under one flat set of names."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from truestep.core.settings import Settings, setting
+from truestep.core.yaml_file import read_mapping
+from truestep.data.corpus_settings import CorpusSettings
+from truestep.data.settings import DataSettings
+from truestep.lowrank.settings import CompressionSettings
+from truestep.models.settings import LoraSettings, ModelSettings
+from truestep.objectives.settings import MethodSettings
+from truestep.training.settings import LoopSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings(ModelSettings, LoraSettings, MethodSettings, LoopSettings):
+    job: ClassVar[str]
+
+    @classmethod
+    def gather(cls, given: dict[str, Any], config: str | Path | None = None) -> Self:
+        """`given` over the settings in a YAML file. A resume that names no model takes the run's own file."""
+        if config is None and given.get("resume") and given.get("out") and not given.get("model"):
+            saved = Path(given["out"], "config.yaml")
+            config = saved if saved.is_file() else None
+        stored = {} if config is None else read_mapping(config)
+        if "epochs" in given or "steps" in given:
+            stored = {name: value for name, value in stored.items() if name not in ("epochs", "steps")}
+        return cls.parse(stored | given)
+
+    def default_out(self, task: str) -> str:
+        model = Path(self.model).resolve() if Path(self.model).is_dir() else Path(self.model)
+        parts = (
+            model.parent.name if model.name == "model" else model.name,
+            getattr(self, "glue", None) or task,
+            None if self.job == "finetune" else self.job,
+            self.method,
+            self.lora_rank and "lora",
+            f"seed{self.seed}",
+        )
+        return str(Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(str(part) for part in parts if part))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(DataSettings, JobSettings):
+    job = "finetune"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(CorpusSettings, JobSettings):
+    job = "pretrain"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressSettings(CompressionSettings, DataSettings, JobSettings):
+    job = "compress"
+
+    clip: Literal["norm", "value", "factorized", "none"] = setting("factorized", "How the gradient is clipped.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings(Settings):
+    title = "measurement"
+
+    batch_size: int = setting(1, "Texts in a batch.", at_least=1)
+    length: int = setting(128, "Tokens in a text.", at_least=2)
+    threads: int | None = setting(None, "CPU threads; all cores if not given.", at_least=1)
+
+
+JOBS: dict[str, type[JobSettings]] = {kind.job: kind for kind in (FinetuneSettings, PretrainSettings, CompressSettings)}

@@ -1,0 +1,212 @@
+"""Models and tokenizers from the hub or a folder. No code from them is run, and no pickle is opened."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import nn
+from transformers.utils import cached_file
+
+from truestep.core.errors import InputError, first_line
+from truestep.core.examples import Head, Schema
+from truestep.core.keys import seed_from
+from truestep.core.messages import say, warn
+from truestep.models.compressed import compressed_config, is_compressed_folder, load_compressed
+from truestep.models.dropout import rate_names
+from truestep.models.saving import FORMAT_VERSION, SCHEMA_FILE, quietly
+from truestep.objectives.task import Task
+
+DEFAULT_LENGTH = 512
+_AUTO = {
+    "sequence": "AutoModelForSequenceClassification",
+    "token": "AutoModelForTokenClassification",
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+}
+_SAFE = {"trust_remote_code": False}
+
+
+@contextmanager
+def _reading(name: str, what: str) -> Iterator[None]:
+    try:
+        with quietly():
+            yield
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        if Path(name).is_dir():
+            raise InputError(f"{name}: cannot load the {what}: {first_line(error)}") from error
+        raise InputError(
+            f'could not fetch the {what} of "{name}" from huggingface.co, and there is no such folder. Check the name '
+            f"and the network, or give a local model's folder. ({first_line(error)[:160]})"
+        ) from error
+
+
+class Pretrained:
+    """A model's config and tokenizer, read at once, and its weights, loaded when the task is known."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        path = Path(name).expanduser()
+        if (path / "run.json").is_file():
+            if not (path / "result.json").is_file():
+                raise InputError(f"the run in {name} is not complete, so it has no model yet. Finish it with --resume.")
+            path /= "model"
+        if path.is_file() or not (path.is_dir() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name))):
+            raise InputError(f'"{name}" is neither a folder nor a name on the hub. Give a model\'s folder or name.')
+        if path.is_dir() and not (path / "config.json").is_file():
+            raise InputError(f"{name} is not a model's folder: it has no config.json.")
+        self.name = str(path) if path.is_dir() else str(name)
+        self.compressed = is_compressed_folder(self.name)
+        with _reading(self.name, "config"):
+            self.config = self._read_config()
+            self.schema = self._read_schema()
+        with _reading(self.name, "tokenizer"):
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, config=self.config, **_SAFE)
+        # Without its files, a tokenizer loads with its special tokens alone and reads every word as unknown.
+        if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()) + 1:
+            raise InputError(f"{name} has no tokenizer files. Save the tokenizer into that folder too.")
+
+    def max_length(self, asked: int | None) -> int:
+        """The length asked for if the model can take it, else the default."""
+        config = self.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or 2**31
+        if config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer"):
+            limit -= config.pad_token_id + 1  # Their positions start after the padding token's id.
+        if asked is not None and asked > limit:
+            raise InputError(f"--max-length {asked} is more than the {limit} tokens that {self.name} can take.")
+        return asked or min(DEFAULT_LENGTH, limit, self.tokenizer.model_max_length)
+
+    def load(self, task: Task, *, seed: int = 0, dropout: float | None = None, from_scratch: bool = False) -> "Loaded":
+        """The fp32 model with a head for `task`. A head that it has is kept if it fits the task and the labels."""
+        config = self._config_for(task, dropout)
+        with torch.random.fork_rng([]), _reading(self.name, "weights"):
+            torch.default_generator.manual_seed(seed_from(seed, "weights"))
+            model, new = self._load_weights(task.head, config, from_scratch)
+            if not from_scratch and task.head in ("sequence", "token") and self._has_other_head(task):
+                new |= _renew_output_layer(model)
+                old = self.schema or Schema("?")
+                labels = (
+                    f" with labels {', '.join(old.labels[:4])}{'...' * (len(old.labels) > 4)}" if old.labels else ""
+                )
+                say(f"Replacing the model's head, which was for {old.task}{labels}.")
+        if not from_scratch:
+            self._report_new(model, task, new)
+        if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
+            raise InputError(f"{self.name}: the tokenizer has more tokens than the model has embeddings. Resize them.")
+        if task.head == "sequence" and getattr(model.config, "pad_token_id", None) is None:
+            # Stock decoders cannot score a batch without a padding token, and the saved model has to work there.
+            self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+            model.config.pad_token_id = self.tokenizer.pad_token_id
+        return Loaded(model, frozenset(new))
+
+    def load_trained(self, task: Task) -> Any:
+        """The model as it was saved, for inference. None of its weights may be missing."""
+        with _reading(self.name, "weights"):
+            model, new = self._load_weights(task.head, self._read_config(), from_scratch=False)
+        if new:
+            raise InputError(
+                f"{self.name} has no trained {min(new)}, so it cannot do {task.schema.task}. Fine-tune it first."
+            )
+        return model.eval()
+
+    def _read_config(self) -> Any:
+        return (
+            compressed_config(self.name)
+            if self.compressed
+            else transformers.AutoConfig.from_pretrained(self.name, **_SAFE)
+        )
+
+    def _read_schema(self) -> Schema | None:
+        """What the model was trained for: from truestep's own file, else as far as its config tells."""
+        quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        if path := cached_file(self.name, SCHEMA_FILE, **quiet):
+            saved = json.loads(Path(path).read_bytes())
+            if saved.pop("format_version") > FORMAT_VERSION:
+                raise InputError(f"{self.name} was written by a newer truestep. Upgrade truestep to read it.")
+            return Schema(**{key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()})
+        return schema_of(self.config, (self.config.architectures or [""])[0])
+
+    def _config_for(self, task: Task, dropout: float | None) -> Any:
+        with _reading(self.name, "config"):
+            config = self._read_config()
+        if task.head in ("sequence", "token"):
+            config.id2label = dict(enumerate(task.output_names))
+            config.label2id = {name: index for index, name in config.id2label.items()}
+            config.problem_type = task.problem_type
+        if dropout is not None:
+            for name in rate_names(config):
+                setattr(config, name, dropout)
+        return config
+
+    def _load_weights(self, head: Head, config: Any, from_scratch: bool) -> tuple[Any, set[str]]:
+        auto = getattr(transformers, _AUTO[head])
+        encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        if type(config) not in auto._model_mapping or (head == "causal" and encoder):
+            kind = f"a {head} language model" if head in ("causal", "masked") else f"a {head} classifier"
+            raise InputError(
+                f"{self.name} is a {config.model_type} model, which cannot be {kind}. Choose another model."
+            )
+        if from_scratch:
+            return auto.from_config(config, dtype=torch.float32, **_SAFE), set()
+        if self.compressed:
+            return load_compressed(self.name, auto, config)
+        options = {"use_safetensors": True, "ignore_mismatched_sizes": True, "output_loading_info": True, **_SAFE}
+        model, report = auto.from_pretrained(self.name, config=config, dtype=torch.float32, **options)
+        return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+    def _has_other_head(self, task: Task) -> bool:
+        if self.schema is None or self.schema.task in ("causal", "masked", "chat"):
+            return False
+        return (self.schema.task, self.schema.labels) != (task.schema.task, task.schema.labels)
+
+    def _report_new(self, model: Any, task: Task, new: set[str]) -> None:
+        prefix = f"{model.base_model_prefix}."
+        if body := sorted(name for name in new if name.startswith(prefix) and "pooler" not in name):
+            warn(f"{self.name} lacks {len(body)} of the model's own weights, such as {body[0]}; they start at random.")
+        elif task.head in ("causal", "masked") and new:
+            warn(f"{self.name} has no language-model head; it starts at random.")
+        elif task.head in ("sequence", "token") and not new:
+            say("Keeping the model's head, which fits the task and the labels.")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    new: frozenset[str]  # The weights that start at random.
+
+
+def schema_of(config: Any, class_name: str) -> Schema | None:
+    """The task of a stock model, by its class and config. None for one without a head that truestep knows."""
+    # transformers calls unnamed classes LABEL_0, LABEL_1..., where data files have 0, 1...
+    labels = tuple(re.sub(r"^LABEL_(?=\d+$)", "", str(config.id2label[index])) for index in sorted(config.id2label))
+    if class_name.endswith("ForSequenceClassification"):
+        if config.problem_type == "multi_label_classification":
+            return Schema("multilabel", labels=labels)
+        if config.problem_type == "regression" or len(labels) == 1:
+            return Schema("regression") if len(labels) == 1 else None
+        return Schema("classification", labels=labels)
+    if class_name.endswith("ForTokenClassification"):
+        return Schema("tokens", labels=labels)
+    tasks = {
+        "ForMultipleChoice": "multiple-choice",
+        "ForCausalLM": "causal",
+        "LMHeadModel": "causal",
+        "ForMaskedLM": "masked",
+    }
+    return next((Schema(task) for ending, task in tasks.items() if class_name.endswith(ending)), None)
+
+
+def _renew_output_layer(model: Any) -> set[str]:
+    name, layer = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
+    nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return {full_name for full_name, _ in layer.named_parameters(name)}

@@ -1,0 +1,49 @@
+"""A model's folder: the Hugging Face layout, and a file that says how its data was read."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_model as save_weights
+from transformers import PreTrainedModel
+from transformers.utils import logging as library_logging
+
+from truestep.core.examples import Schema
+from truestep.models.compressed import is_compressed, save_compressed
+
+SCHEMA_FILE = "truestep.json"
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' report on the weights it loads or saves: we say what matters of it ourselves."""
+    verbosity = library_logging.get_verbosity()
+    library_logging.set_verbosity_error()
+    hook = library_logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        library_logging.set_tqdm_hook(hook)
+        library_logging.set_verbosity(verbosity)
+
+
+def save_model(model: Any, tokenizer: Any, schema: Schema | None, folder: Path) -> None:
+    """A module that is not a Hugging Face model is saved as model.safetensors alone."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with quietly():
+        if isinstance(model, PreTrainedModel) and is_compressed(model):
+            model.config.architectures = [type(model).__name__]
+            save_compressed(model, model.state_dict(), folder)
+        elif hasattr(model, "save_pretrained"):
+            model.save_pretrained(folder)
+        else:
+            save_weights(model, str(folder / "model.safetensors"))
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+    if schema is not None:
+        content = {"format_version": FORMAT_VERSION, **asdict(schema)}
+        (folder / SCHEMA_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,32 @@
+"""Which model to start from, and which part of it trains."""
+
+from dataclasses import dataclass
+
+from truestep.core.errors import InputError
+from truestep.core.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    title = "model"
+
+    model: str = setting("", "A model's name on the Hugging Face hub, or its folder.", metavar="MODEL")
+
+    def check(self) -> None:
+        if not self.model:
+            raise InputError(
+                "--model is missing. Give a hub name, such as distilbert/distilbert-base-uncased, or a folder."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraSettings(Settings):
+    title = "methods"
+
+    lora_rank: int | None = setting(None, "Train LoRA adapters of this rank, and freeze the rest.", at_least=1)
+    lora_alpha: float | None = setting(
+        None, "LoRA's alpha; twice the rank if not given.", above=0, needs=("lora_rank",)
+    )
+    lora_targets: tuple[str, ...] = setting(
+        (), "The layers to adapt; all linear ones in the blocks if not given.", metavar="NAME", needs=("lora_rank",)
+    )

@@ -1,0 +1,27 @@
+"""What is added to, or weighed in, a task's loss."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from truestep.core.settings import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings(Settings):
+    title = "methods"
+
+    class_weights: tuple[str, ...] = setting(
+        (), "Weigh the classes in the loss: balanced, or NAME=W for some of them.", metavar="WEIGHT"
+    )
+    method: Literal["rdrop", "r3f"] | None = setting(None, "Make two passes over each example agree.")
+    rdrop_alpha: float = setting(1.0, "The weight of R-Drop's term.", at_least=0, needs=("method", "rdrop"))
+    r3f_epsilon: float = setting(1e-5, "The bound of R3F's noise.", at_least=0, needs=("method", "r3f"))
+    r3f_lambda: float = setting(1.0, "The weight of R3F's term.", at_least=0, needs=("method", "r3f"))
+    ortho_weight: float = setting(0.0, "The weight of the penalty that keeps low-rank factors orthogonal.", at_least=0)
+    teacher: str | None = setting(None, "A model to distil from, with the same tokenizer and labels.", metavar="MODEL")
+    teacher_weight: float = setting(
+        0.5, "The teacher's share of the loss; the labels get the rest.", above=0, at_most=1, needs=("teacher",)
+    )
+    teacher_temperature: float = setting(
+        2.0, "Softens both models' outputs for distillation.", above=0, needs=("teacher",)
+    )

@@ -1,0 +1,206 @@
+"""The one loop. Fine-tuning, pretraining, recovery, `Trainer` and `Finetuner` differ only in their `Course`."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from truestep.core.callbacks import Callback, RunState
+from truestep.core.errors import InputError
+from truestep.core.messages import plural, say
+from truestep.core.patching import in_mode
+from truestep.core.settings import flag
+from truestep.optim.optimizers import make_scheduler
+from truestep.runs.folder import RunFolder
+from truestep.runs.log import MetricsLog
+from truestep.runs.progress import ProgressDisplay
+from truestep.runs.trackers import tracker
+from truestep.training.engine import Engine
+from truestep.training.keeper import DiskKeeper, MemoryKeeper
+from truestep.training.selection import Scores, Selection, log_line
+from truestep.training.settings import FREE_ON_RESUME, LoopSettings
+from truestep.training.signals import Interruption, exit_for
+from truestep.training.work import Work
+
+# The files are recognised by their content, so they may move.
+_SOURCES = {"train", "eval", "test", "data"}
+
+
+@dataclass(frozen=True)
+class Course:
+    steps_per_epoch: int
+    # This replica's share of each of these steps, counted from 0, and how to compute it.
+    batches: Callable[[range], Iterator[tuple[Any, Work]]]
+    evaluate: Callable[[], Scores] | None
+    # Digests, by a name such as "training data", of what a resumed run must find unchanged.
+    contents: dict[str, str] = field(default_factory=dict)
+    how_to_resume: str = "Run it again with resume=True to continue."
+
+
+class Loop:
+    def __init__(
+        self,
+        engine: Engine,
+        course: Course,
+        settings: LoopSettings,
+        callbacks: Sequence[Callback] = (),
+        scheduler: LRScheduler | None = None,
+    ) -> None:
+        _refuse_idle_settings(settings, course)
+        self.engine, self.world, self.course, self.settings = engine, engine.world, course, settings
+        total = settings.total_steps(course.steps_per_epoch)
+        self.scheduler = scheduler or make_scheduler(settings, engine.optimizer, total)
+        self.folder = None if settings.out is None else RunFolder(settings.out)
+        # A saved config must be safe to run again: it neither overwrites nor stops short.
+        config = settings.to_dict() | {"resume": False, "overwrite": False, "stop_after": None}
+        self.state = RunState(0, total, course.steps_per_epoch, self.folder and self.folder.path, config)
+        self.selection = Selection(settings.metric)
+        self.keeper: DiskKeeper | MemoryKeeper = MemoryKeeper(engine, self.selection)
+        if self.folder is not None:
+            self.keeper = DiskKeeper(engine, self.selection, self.folder.checkpoints, settings.keep_checkpoints)
+        self.log = MetricsLog(self.folder and self.folder.log)
+        trackers = map(tracker, dict.fromkeys(settings.track))
+        self.callbacks = [self.log, ProgressDisplay(), *trackers, *callbacks]
+        self.seconds: dict[str, float] = dict.fromkeys(("training", "evaluation", "saving"), 0.0)
+        self.earlier_result: dict[str, Any] | None = None  # Of a resumed run that was complete already.
+        self._interruption = Interruption()
+        self._begun = False
+
+    @property
+    def finished(self) -> bool:
+        out_of_patience = self.settings.patience is not None and self.selection.without_gain() >= self.settings.patience
+        return self.state.step >= self.state.total_steps or self.state.stop_requested or out_of_patience
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Hold the run folder. The first time, also start the run in it, or pick up where it stopped."""
+        with ExitStack() as stack:
+            if (folder := self.folder) is not None:
+                self.world.on_main(lambda: stack.enter_context(folder.locked()))
+                if not self._begun:
+                    self._begin(folder)
+            self._begun = True
+            yield
+
+    def train(self, until: int | None = None) -> None:
+        """Take updates until the run is finished, or has reached `until` or --stop-after."""
+        last = min(step for step in (self.state.total_steps, until, self.settings.stop_after) if step is not None)
+        steps = range(self.state.step, self.state.step if self.finished else last)
+        self._notify("on_start")
+        try:
+            with self._interruption.deferred(), in_mode(self.engine.model, training=True):
+                for batch, work in self.course.batches(steps):
+                    signal = self._update(batch, work)
+                    self._evaluate_and_save(pausing=bool(signal) or self.state.step == self.settings.stop_after)
+                    if signal and not self.finished:
+                        self._say_stopped()
+                        exit_for(signal)
+                    if self.finished:
+                        break
+            if self.finished:
+                self._conclude()
+            elif until is None:
+                self._say_stopped()
+        finally:
+            self._notify("on_end")
+
+    def select(self) -> int:
+        """Leave the run's chosen weights in the model, and return their step."""
+        return self.keeper.load_best() if self.settings.select == "best" else self.state.step
+
+    def _update(self, batch: Any, work: Work) -> int:
+        """Returns the signal that any process has received, or 0."""
+        with self.timing("training"):
+            update = self.engine.train_step(batch, work)
+            self._advance_schedule(1)
+        self.state.step = update.step
+        self._notify("on_update", update)
+        self.engine.updater.fail_if_diverged()
+        return self._agree()
+
+    def _evaluate_and_save(self, *, pausing: bool) -> None:
+        step, epoch = self.state.step, self.course.steps_per_epoch
+        if self.finished or step % (self.settings.eval_every or epoch) == 0:
+            self._evaluate()
+        is_best = self.settings.select == "best" and self.selection.best() == step
+        if pausing or is_best or self.finished or step % (self.settings.save_every or epoch) == 0:
+            progress = {"evaluations": list(self.selection.evaluations.items()), "stopped": self.state.stop_requested}
+            with self.timing("saving"):
+                path = self.keeper.save(progress | {"seconds": self.seconds}, is_best=is_best)
+            if path is not None:
+                self._notify("on_save", path)
+                self._agree()
+
+    def _evaluate(self) -> None:
+        if self.course.evaluate is not None and self.state.step not in self.selection.evaluations:
+            with self.timing("evaluation"):
+                scores = self.selection.evaluations[self.state.step] = self.course.evaluate()
+            self._notify("on_evaluation", log_line(self.state.step, scores))
+            self._agree()
+
+    def _conclude(self) -> None:
+        self.engine.updater.fail_if_diverged(at_end=True)
+        self._evaluate()  # Only a run of no steps, or one resumed with less patience, has not just done so.
+        if self.state.step < self.state.total_steps:
+            waited = plural(self.selection.without_gain(), "evaluation")
+            reason = "a callback asked for it" if self.state.stop_requested else f"no gain in {waited}"
+            say(f"Stopping early at step {self.state.step}: {reason}.")
+
+    def _begin(self, folder: RunFolder) -> None:
+        config = self.state.settings
+        fixed = {name: value for name, value in config.items() if name not in FREE_ON_RESUME | _SOURCES}
+        self.world.on_main(
+            lambda: folder.claim(self.settings, config, {"settings": fixed, "contents": self.course.contents})
+        )
+        self.earlier_result = self.world.on_main(folder.result)
+        if self.earlier_result is not None:
+            say(f"The run in {folder.path} is complete; there is nothing to train.")
+            return
+        if isinstance(self.keeper, DiskKeeper) and (progress := self.keeper.load_newest()):
+            self.state.step, self.state.stop_requested = progress["step"], progress["stopped"]
+            self.selection.evaluations.update(progress["evaluations"])
+            self.seconds.update(progress["seconds"])
+            # Stepping the schedule again stores nothing, and so works for any scheduler.
+            self._advance_schedule(self.state.step)
+            say(f"Resuming from step {self.state.step} of {self.state.total_steps}.")
+        self.world.on_main(lambda: self.log.rewind(self.state.step))
+
+    def _advance_schedule(self, steps: int) -> None:
+        with warnings.catch_warnings():
+            # The rate depends on the step's number alone, also where the optimizer has not stepped.
+            warnings.filterwarnings("ignore", ".*lr_scheduler.step|.*optimizer.step")
+            for _ in range(steps):
+                self.scheduler.step()
+
+    def _agree(self) -> int:
+        stops, signals = zip(*self.world.gather((self.state.stop_requested, self._interruption.signal)), strict=True)
+        self.state.stop_requested = any(stops)
+        return max(signals)
+
+    def _say_stopped(self) -> None:
+        saved = "" if self.folder is None else f" A checkpoint is saved. {self.course.how_to_resume}"
+        say(f"Stopped at step {self.state.step} of {self.state.total_steps}.{saved}")
+
+    def _notify(self, event: str, *details: Any) -> None:
+        for callback in self.callbacks if self.world.is_main else ():
+            getattr(callback, event)(self.state, *details)
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[activity] += time.perf_counter() - started
+
+
+def _refuse_idle_settings(settings: LoopSettings, course: Course) -> None:
+    for lacking, what, names in (
+        (course.evaluate is None, "something to evaluate on", ("eval_every", "patience", "metric")),
+        (settings.out is None, "a run folder (out)", ("save_every", "stop_after", "resume", "overwrite", "track")),
+    ):
+        for name in names if lacking else ():
+            if getattr(settings, name):
+                raise InputError(f"{flag(name)} has no effect without {what}.")

@@ -1,0 +1,54 @@
+"""How long a run trains, and the groups of settings that the engine and the loop take."""
+
+import math
+from dataclasses import dataclass
+
+from truestep.core.errors import InputError
+from truestep.core.settings import Settings, setting
+from truestep.optim.settings import ClipSettings, OptimizerSettings, PrecisionSettings
+from truestep.runs.settings import RunSettings
+from truestep.strategies.settings import HardwareSettings
+
+DEFAULT_EPOCHS = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(Settings):
+    title = "training"
+
+    epochs: float | None = setting(None, "Passes over the data: 3 if neither this nor --steps is given.", at_least=0)
+    steps: int | None = setting(None, "Updates to take, in place of --epochs.", at_least=0)
+    batch_size: int = setting(32, "Examples in one update, over all processes.", at_least=1)
+    dropout: float | None = setting(None, "Every dropout rate in the model; its own if not given.", at_least=0, below=1)
+    seed: int = setting(0, "Decides the order, the hold-out, new weights and all masks.", at_least=0, below=2**63)
+
+    def check(self) -> None:
+        if self.epochs is not None and self.steps is not None:
+            raise InputError("--epochs and --steps both say how long to train; give one of them.")
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        epochs = DEFAULT_EPOCHS if self.epochs is None else self.epochs
+        return math.ceil(round(epochs * steps_per_epoch, 9)) if self.steps is None else self.steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackingSettings(Settings):
+    title = "hardware"
+
+    no_packing: bool = setting(False, "Pad micro-batches, even where the model could run them packed.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(ClipSettings, HardwareSettings, PrecisionSettings):
+    """What one update needs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopSettings(TrainingSettings, OptimizerSettings, EngineSettings, PackingSettings, RunSettings):
+    """What every run needs, whether a command or a `Trainer` starts it."""
+
+
+# These leave the result as it is, so a resumed run may change them.
+FREE_ON_RESUME = frozenset(
+    name for group in (HardwareSettings, PrecisionSettings, PackingSettings, RunSettings) for name in group.names()
+)
