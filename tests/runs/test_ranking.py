@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from truestep.runs.ranking import Entry, Trial, rank
+from truestep.training.selection import lower_is_better
 
 
 def trials(scores, metric="accuracy", **data):
@@ -28,7 +29,7 @@ def test_the_noise_is_welchs_interval(seed):
 
 def test_verdicts():
     scores = {"far": [0.5, 0.51, 0.52], "near": [0.79, 0.8, 0.81], "top": [0.8, 0.81, 0.82], "once": [0.1, None]}
-    (ranking,) = rank(trials(scores))
+    (ranking,) = rank(trials(scores), lower_is_better)
     assert verdicts(ranking) == [
         ("top", "best mean"),
         ("near", "within noise"),
@@ -39,18 +40,18 @@ def test_verdicts():
 
 
 def test_equal_scores_are_no_difference():
-    (ranking,) = rank(trials({"a": [0.5, 0.5], "b": [0.5, 0.5]}))
+    (ranking,) = rank(trials({"a": [0.5, 0.5], "b": [0.5, 0.5]}), lower_is_better)
     assert verdicts(ranking) == [("a", "best mean"), ("b", "within noise")]
 
 
 @pytest.mark.parametrize(("metric", "best"), [("loss", "a"), ("mse", "a"), ("perplexity", "a"), ("pearson", "b")])
 def test_the_metrics_direction_decides(metric, best):
-    (ranking,) = rank(trials({"b": [0.9], "a": [0.1]}, metric))
+    (ranking,) = rank(trials({"b": [0.9], "a": [0.1]}, metric), lower_is_better)
     assert verdicts(ranking)[0] == (best, "best mean")
 
 
 def test_scores_on_different_data_are_never_compared():
-    rankings = rank(trials({"a": [0.9], "b": [0.8]}, glue="mrpc") + trials({"a": [0.5], "b": [0.6]}, glue="rte"))
+    rankings = rank(trials({"a": [0.9], "b": [0.8]}, glue="mrpc") + trials({"a": [0.5], "b": [0.6]}, glue="rte"), lower_is_better)
     assert [(ranking.title, verdicts(ranking)[0][0]) for ranking in rankings] == [
         ("glue mrpc, accuracy", "a"),
         ("glue rte, accuracy", "b"),

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,7 +90,7 @@ class Ranking:
         return rows
 
 
-def rank(trials: Sequence[Trial]) -> list[Ranking]:
+def rank(trials: Sequence[Trial], lower_is_better: Callable[[str], bool]) -> list[Ranking]:
     scores: dict[Any, dict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
     for trial in trials:
         if trial.score is not None:
@@ -99,12 +99,12 @@ def rank(trials: Sequence[Trial]) -> list[Ranking]:
     rankings = []
     for (data, metric), groups in scores.items():
         entries = [Entry(dict(choices), values) for choices, values in groups.items()]
-        entries.sort(key=lambda entry: entry.mean, reverse=not metric.endswith(("loss", "mse", "perplexity")))
+        entries.sort(key=lambda entry: entry.mean, reverse=not lower_is_better(metric))
         rankings.append(Ranking(dict(data), metric, entries))
     return rankings
 
 
-def write_results(trials: Sequence[Trial], title: str, out: Path) -> None:
+def write_results(trials: Sequence[Trial], rankings: Sequence[Ranking], title: str, out: Path) -> None:
     """Write results.csv and report.html."""
     rows = [
         {"run": trial.name, **trial.choices, "status": trial.status, "error": trial.error}
@@ -115,5 +115,5 @@ def write_results(trials: Sequence[Trial], title: str, out: Path) -> None:
         for trial in trials
     ]
     write_csv(rows, out / "results.csv")
-    page = render("sweep.html", name=title, trials=trials, rankings=rank(trials))
+    page = render("sweep.html", name=title, trials=trials, rankings=rankings)
     (out / "report.html").write_text(page, encoding="utf-8")
