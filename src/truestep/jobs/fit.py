@@ -15,23 +15,20 @@ from truestep.core.examples import Example, Examples, Record
 from truestep.core.messages import plural, say
 from truestep.core.settings import IN_MEMORY
 from truestep.data.plan import BatchPlan, deal
-from truestep.jobs.objective import training_objective
 from truestep.jobs.settings import JobSettings
-from truestep.models.choose import choose_runner
 from truestep.models.loading import Loaded, Pretrained
-from truestep.models.lora import Lora
 from truestep.models.saving import save_model
 from truestep.objectives.task import Task
-from truestep.optim.optimizers import DEFAULT_LORA_LR, DEFAULT_LR, make_optimizer
+from truestep.optim.optimizers import make_optimizer
 from truestep.runs.folder import RunFolder
 from truestep.strategies.world import join
 from truestep.training.engine import Engine
 from truestep.training.evaluation import Evaluation, evaluate
-from truestep.training.factors import orthogonality_terms
 from truestep.training.loop import Course, Loop
+from truestep.training.recipe import Recipe
 from truestep.training.result import RunResult, complete, describe
 from truestep.training.selection import Scores, check_metric
-from truestep.training.settings import DEFAULT_EPOCHS, EngineSettings
+from truestep.training.settings import EngineSettings
 from truestep.training.token_work import TokenWork
 
 Job = TypeVar("Job", bound=JobSettings)
@@ -72,15 +69,12 @@ def _admit(settings: JobSettings) -> None:
 
 
 def _resolve(material: Material, settings: JobSettings) -> JobSettings:
-    task, lora = material.task, settings.lora_rank
+    task = material.task
     metric = settings.metric or (material.metric or task.metric_names[0] if material.evals else None)
-    return settings.replace(
+    return settings.resolved().replace(
         **material.resolved,
         max_length=task.schema.max_length,
         out=settings.out or settings.default_out(task.schema.task),
-        epochs=DEFAULT_EPOCHS if settings.epochs is None and settings.steps is None else settings.epochs,
-        lr=(DEFAULT_LORA_LR if lora else DEFAULT_LR) if settings.lr is None else settings.lr,
-        lora_alpha=settings.lora_alpha or (lora and 2 * lora),
         metric=metric and check_metric(metric, (*task.metric_names, "loss")),
     )
 
@@ -89,26 +83,11 @@ class _Fit:
     def __init__(self, material: Material, settings: JobSettings, callbacks: Sequence[Callback]) -> None:
         self.material, self.settings, self.task = material, settings, material.task
         self.plan = BatchPlan(len(material.train), settings.batch_size, settings.seed)
-        model = material.loaded.model
-        self.lora = None
-        if settings.lora_rank is not None:
-            self.lora = Lora(
-                material.loaded, settings, settings.seed, trains_head=self.task.head in ("sequence", "token")
-            )
-        contents = self._contents()
-
-        device = join(settings).device
-        samples = self._examples(0)[:3]
-        options = {
-            "seed": settings.seed,
-            "recompute": settings.gradient_checkpointing,
-            "deterministic": settings.deterministic,
-        }
-        self.runner = choose_runner(model, samples, device, packing=not settings.no_packing, **options)
-        self.objective = training_objective(
-            self.task, material.train, model, material.tokenizer, samples, settings, device
-        )
-        penalties = {"ortho": orthogonality_terms(model, settings.ortho_weight)} if settings.ortho_weight else {}
+        model, new = material.loaded.model, material.loaded.new
+        targets = (material.train[row].target for row in range(self.plan.size))
+        self.recipe = Recipe(model, material.tokenizer, self.task, self._examples(0)[:3], targets, settings, new)
+        self.runner = self.recipe.runner
+        contents, penalties = self._contents(), Recipe.penalties(model, settings)
         self.engine = Engine(
             model, partial(make_optimizer, settings), seed=settings.seed, **settings.pick(EngineSettings)
         )
@@ -146,7 +125,7 @@ class _Fit:
         for step in steps:
             examples = self._examples(step)
             shares = deal(examples, [example.tokens for example in examples], strategy.replicas)
-            yield shares[strategy.replica], TokenWork(self.runner, self.objective, step)
+            yield shares[strategy.replica], self.recipe.work(step)
 
     def _evaluate(self, step: int) -> dict[str, Evaluation]:
         """Of the weights in the model, which are those of `step`."""
@@ -181,8 +160,8 @@ class _Fit:
         )
 
         def save(draft: Path) -> dict[str, Any] | None:
-            if self.lora is not None:
-                self.lora.save_and_merge(model, draft / "adapter")
+            if self.recipe.lora is not None:
+                self.recipe.lora.save_and_merge(model, draft / "adapter")
             save_model(model, material.tokenizer, self.task.schema, draft / "model")
             return material.addendum and material.addendum(details, draft / "model")
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+from truestep.core.errors import InputError
 from truestep.core.settings import Settings, setting
 from truestep.core.yaml_file import read_mapping
 from truestep.data.corpus_settings import CorpusSettings
 from truestep.data.settings import DataSettings
 from truestep.lowrank.settings import CompressionSettings
-from truestep.models.settings import LoraSettings, ModelSettings
-from truestep.objectives.settings import MethodSettings
-from truestep.training.settings import LoopSettings
+from truestep.models.settings import ModelSettings
+from truestep.training.settings import RecipeSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobSettings(ModelSettings, LoraSettings, MethodSettings, LoopSettings):
+class JobSettings(ModelSettings, RecipeSettings):
     job: ClassVar[str]
 
     @classmethod
@@ -58,6 +58,17 @@ class CompressSettings(CompressionSettings, DataSettings, JobSettings):
     job = "compress"
 
     clip: Literal["norm", "value", "factorized", "none"] = setting("factorized", "How the gradient is clipped.")
+    teacher: str | None = setting(None, "The model to distil from; --model if not given.", metavar="MODEL")
+    teacher_weight: float = setting(
+        0.5, "The teacher's share of the loss; the labels get the rest. 0 for no teacher.", at_least=0, at_most=1
+    )
+    teacher_temperature: float = setting(2.0, "Softens both models' outputs for distillation.", above=0)
+
+    def check(self) -> None:
+        if self.lora_rank is not None:
+            raise InputError("LoRA adapts dense layers, and compress replaces them. Leave out --lora-rank.")
+        if self.teacher_weight == 0 and self.teacher is not None:
+            raise InputError("--teacher has no effect with --teacher-weight 0.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +78,7 @@ class BenchSettings(Settings):
     batch_size: int = setting(1, "Texts in a batch.", at_least=1)
     length: int = setting(128, "Tokens in a text.", at_least=2)
     threads: int | None = setting(None, "CPU threads; all cores if not given.", at_least=1)
+    device: str = setting("auto", "cpu, cuda, cuda:N or mps. ONNX folders run on the CPU.")
 
 
 JOBS: dict[str, type[JobSettings]] = {kind.job: kind for kind in (FinetuneSettings, PretrainSettings, CompressSettings)}

@@ -1,6 +1,7 @@
 """LoRA through peft. The adapters go into the model itself, so that it keeps its class and can be packed."""
 
 import copy
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +13,25 @@ from truestep.core.keys import seed_from
 from truestep.lowrank.layer import is_dense
 from truestep.models.architectures import find_blocks
 from truestep.models.compressed import is_compressed
-from truestep.models.loading import Loaded
 from truestep.models.settings import LoraSettings
 
 
 class Lora:
-    def __init__(self, loaded: Loaded, settings: LoraSettings, seed: int, *, trains_head: bool) -> None:
+    def __init__(
+        self, model: Any, settings: LoraSettings, seed: int, new: Collection[str], *, trains_head: bool
+    ) -> None:
         """Freeze the model and add adapters. A task's head, and any weight that starts at random, trains in full."""
-        peft, model = require("peft", "lora"), loaded.model
+        peft = require("peft", "lora")
         if is_compressed(model):
             raise InputError("LoRA adapts dense layers, and this model's are low-rank already. Leave out --lora-rank.")
-        assert settings.lora_rank is not None
         body = set(model.base_model.parameters())
         whole = {
-            name
-            for name, weight in model.named_parameters()
-            if name in loaded.new or (trains_head and weight not in body)
+            name for name, weight in model.named_parameters() if name in new or (trains_head and weight not in body)
         }
         layers = _targets(model, settings.lora_targets)
         self.config = peft.LoraConfig(
             r=settings.lora_rank,
-            lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
+            lora_alpha=settings.lora_alpha,
             target_modules=layers,
             fan_in_fan_out=not isinstance(model.get_submodule(layers[0]), torch.nn.Linear),
             base_model_name_or_path=model.name_or_path,

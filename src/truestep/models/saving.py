@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_model as save_weights
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.utils import logging as library_logging
 
 from truestep.core.examples import Schema
+from truestep.core.patching import assigned
 from truestep.models.compressed import is_compressed, save_compressed
 
 SCHEMA_FILE = "truestep.json"
@@ -34,7 +35,8 @@ def quietly() -> Iterator[None]:
 def save_model(model: Any, tokenizer: Any, schema: Schema | None, folder: Path) -> None:
     """A module that is not a Hugging Face model is saved as model.safetensors alone."""
     folder.mkdir(parents=True, exist_ok=True)
-    with quietly():
+    # To unwrap a model, accelerate imports DeepSpeed, which takes seconds and prints to stdout. Ours is never wrapped.
+    with quietly(), assigned(modeling_utils, "unwrap_model", lambda model: model):
         if isinstance(model, PreTrainedModel) and is_compressed(model):
             model.config.architectures = [type(model).__name__]
             save_compressed(model, model.state_dict(), folder)

@@ -8,10 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from truestep.optim.settings import OptimizerSettings
-
-DEFAULT_LR = 5e-5
-DEFAULT_LORA_LR = 2e-4
+from truestep.optim.settings import DEFAULT_LR, OptimizerSettings
 
 
 def make_optimizer(settings: OptimizerSettings, parameters: Iterable[nn.Parameter]) -> Optimizer:

@@ -7,6 +7,9 @@ from typing import Any, Literal
 from truestep.core.errors import InputError
 from truestep.core.settings import Settings, setting
 
+DEFAULT_LR = 5e-5
+DEFAULT_LORA_LR = 2e-4
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings(Settings):

@@ -178,8 +178,13 @@ class Engine:
             return self.updater.update(batch, work)
 
     def infer(self, micro_batches: Sequence[Any], run: Callable[[Any], Result], filler: Any) -> list[Result]:
-        with torch.no_grad(), in_mode(self.model, training=False), self._computing(), self.autocast():
+        with self.evaluating():
             return self.strategy.infer(micro_batches, run, filler)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with torch.no_grad(), in_mode(self.model, training=False), self._computing(), self.autocast():
+            yield
 
     def progress(self) -> dict[str, Any]:
         updater = self.updater

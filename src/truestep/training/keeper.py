@@ -62,8 +62,14 @@ class DiskKeeper:
 
     def load_best(self) -> int:
         """Put the best weights into the model, and return their step."""
-        step = self.world.on_main(self._best_whole)
+        return self.load_weights(self.world.on_main(self._best_whole), checked=True)
+
+    def load_weights(self, step: int, *, checked: bool = False) -> int:
         if step != self.engine.steps:
+            if not checked and (damage := self.world.on_main(lambda: self.checkpoints.damage(step))):
+                raise RunError(
+                    f"{self.checkpoints.path(step)} cannot be read ({damage}). Load the run's model/ instead."
+                )
             self.engine.strategy.load_state(Checkpoint(self.checkpoints.path(step)), optimizer=False)
         return step
 

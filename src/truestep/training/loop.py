@@ -110,6 +110,9 @@ class Loop:
 
     def select(self) -> int:
         """Leave the run's chosen weights in the model, and return their step."""
+        if self.earlier_result is not None:
+            assert isinstance(self.keeper, DiskKeeper)
+            return self.keeper.load_weights(self.earlier_result["selected_step"])
         return self.keeper.load_best() if self.settings.select == "best" else self.state.step
 
     def _update(self, batch: Any, work: Work) -> int:

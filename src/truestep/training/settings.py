@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 from truestep.core.errors import InputError
 from truestep.core.settings import Settings, setting
-from truestep.optim.settings import ClipSettings, OptimizerSettings, PrecisionSettings
+from truestep.models.settings import LoraSettings
+from truestep.objectives.settings import MethodSettings
+from truestep.optim.settings import DEFAULT_LORA_LR, DEFAULT_LR, ClipSettings, OptimizerSettings, PrecisionSettings
 from truestep.runs.settings import RunSettings
 from truestep.strategies.settings import HardwareSettings
 
@@ -48,7 +51,26 @@ class LoopSettings(TrainingSettings, OptimizerSettings, EngineSettings, PackingS
     """What every run needs, whether a command or a `Trainer` starts it."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecipeSettings(LoraSettings, MethodSettings, LoopSettings):
+    def resolved(self) -> Self:
+        """With the defaults that depend on other settings filled in."""
+        return self.replace(
+            epochs=DEFAULT_EPOCHS if self.epochs is None and self.steps is None else self.epochs,
+            lr=(DEFAULT_LORA_LR if self.lora_rank else DEFAULT_LR) if self.lr is None else self.lr,
+            lora_alpha=self.lora_alpha or (self.lora_rank and 2 * self.lora_rank),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerSettings(RecipeSettings):
+    title = "data"
+
+    max_length: int | None = setting(None, "Tokens kept of a text that the Trainer tokenises.", at_least=2)
+    num_workers: int = setting(0, "Processes that load batches ahead.", at_least=0)
+
+
 # These leave the result as it is, so a resumed run may change them.
 FREE_ON_RESUME = frozenset(
     name for group in (HardwareSettings, PrecisionSettings, PackingSettings, RunSettings) for name in group.names()
-)
+) | {"num_workers"}
