@@ -24,10 +24,10 @@ _WITH_COMMA = re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([. ']\d{3})+)(,\d+)?" + _EXPON
 NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 
-def as_cell(value: Any, depth: int = 0) -> Cell:
+def as_cell(value: Any, depth: int = 0, limit: float = MAX_CELL) -> Cell:
     """A value from JSON, a workbook or a data frame, as a CSV file would hold it."""
     if isinstance(value, str):
-        if len(value) > MAX_CELL:
+        if len(value) > limit:
             raise InputError(TOO_LONG)
         # JSON can hold half an emoji, as in a text that was cut short, and no tokenizer takes that.
         return value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)
@@ -36,9 +36,9 @@ def as_cell(value: Any, depth: int = 0) -> Cell:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): as_cell(item, depth + 1) for key, item in value.items()}
+        return {str(key): as_cell(item, depth + 1, limit) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [as_cell(item, depth + 1) for item in value]
+        return [as_cell(item, depth + 1, limit) for item in value]
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):

@@ -98,10 +98,10 @@ def conversation(messages: Any) -> Record:
 
 def _holds_conversations(clues: Clues, column: str) -> bool:
     cells = islice(clues.survey[column].values, 10)
-    return any(_is_message(item) for cell in cells for item in list_of(cell) or ())
+    return any(is_message(item) for cell in cells for item in list_of(cell) or ())
 
 
-def _is_message(item: Cell) -> bool:
+def is_message(item: Cell) -> bool:
     return isinstance(item, dict) and ("role" in item or "from" in item)
 
 
@@ -118,13 +118,13 @@ def _prompt(schema: Schema, cells: Cells) -> list[Message]:
 def _conversation(cell: Cell) -> list[Message]:
     """The messages in a cell, or none if it holds a plain text."""
     items = list_of(cell) or []
-    if not isinstance(cell, list) and not any(map(_is_message, items)):
+    if not isinstance(cell, list) and not any(map(is_message, items)):
         return []
     return [_message(item, number) for number, item in enumerate(items, 1)]
 
 
 def _message(item: Cell, number: int) -> Message:
-    if not _is_message(item) or not {"content", "value", "text", "tool_calls"} & set(item):
+    if not is_message(item) or not {"content", "value", "text", "tool_calls"} & set(item):
         raise InputError(f'message {number} must have "role" and "content", or "from" and "value".')
     if item.get("tool_calls") or item.get("function_call"):
         raise InputError(f'message {number} is a tool call. Write the call as text in "content".')

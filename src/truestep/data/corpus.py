@@ -18,7 +18,7 @@ from truestep.data.corpus_settings import CorpusSettings
 from truestep.data.documents import Documents
 from truestep.data.holdout import DEFAULT_MOST, DEFAULT_SHARE
 from truestep.data.special_tokens import special_tokens
-from truestep.data.splits import _named as named
+from truestep.data.splits import named
 
 _DOCUMENTS_AT_ONCE = 1 << 16
 

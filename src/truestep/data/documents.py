@@ -1,6 +1,7 @@
 """The documents of a corpus, streamed. A text file is one document, and so is a table's row."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -67,7 +68,7 @@ class Documents:
                 yield from self._rows(part if isinstance(part, Table) else self._open(part.name))
 
     def _open(self, source: Source) -> Table:
-        return open_table(source, encoding=self.encoding, expect=[self.column] if self.column else [])
+        return open_table(source, encoding=self.encoding, expect=[self.column] if self.column else [], limit=math.inf)
 
     def _rows(self, table: Table, quietly: bool = False) -> Iterator[Document]:
         column, *others = [table.column(self.column)] if self.column else find_texts(Clues(Survey(table, HEAD)))

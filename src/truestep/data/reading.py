@@ -122,7 +122,8 @@ def _find_like(source: Source, schema: Schema, columns: ColumnSettings, labelled
     table, found = clues.survey.table, TASKS[schema.task].columns(clues)
     if columns.choices and not found.choices:
         raise InputError(f"--choices does not fit this model, whose task is {schema.task}.")
-    if schema.text and len(found.text) != len(schema.text) and not (columns.text or found.choices):
+    is_free = columns.text or found.choices or not TASKS[schema.task].has_fixed_texts
+    if schema.text and len(found.text) != len(schema.text) and not is_free:
         raise InputError(
             f"{table.name}: the model reads {listing(schema.text)}, and this file has {listing(table.columns)}. "
             "Rename its columns, or name them with --text."

@@ -33,7 +33,7 @@ class Splits:
 def load_splits(settings: DataSettings, seed: int, known: Schema | None = None) -> Splits:
     """Read all files that the settings name. `known` is the schema of a model whose head should be kept if it fits."""
     columns: ColumnSettings = settings
-    source, sources, metric = settings.train, _named(settings.eval), None
+    source, sources, metric = settings.train, named(settings.eval), None
     if settings.glue:
         glue, folder = GLUE[settings.glue], Path(settings.data or "")
         source, sources = folder / "train.tsv", {name: folder / file for name, file in glue.evals.items()}
@@ -89,18 +89,18 @@ def _check_trainable(reading: Reading) -> None:
         )
 
 
-def _named(sources: tuple[Source, ...]) -> dict[str, Source]:
+def named(sources: tuple[Source, ...]) -> dict[str, Source]:
     """A short, distinct name for each evaluation source, from its file's name."""
-    named: dict[str, Source] = {}
+    by_name: dict[str, Source] = {}
     for source in sources:
         stem = Path(source).name.partition(".")[0] if isinstance(source, str | os.PathLike) else ""
         name = base = re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_") or "dev"
         count = 1
-        while name in named:
+        while name in by_name:
             count += 1
             name = f"{base}_{count}"
-        named[name] = source
-    return named
+        by_name[name] = source
+    return by_name
 
 
 def _report_overlap(train: list[Record], others: list[Reading]) -> None:

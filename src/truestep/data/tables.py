@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from truestep.core.errors import InputError, first_line, require
 from truestep.core.messages import plural, say
 from truestep.core.settings import Source, suggestion
-from truestep.data.cells import Cells, as_cell, flatten, listing, name_key, quote
+from truestep.data.cells import MAX_CELL, Cells, as_cell, flatten, listing, name_key, quote
+from truestep.data.conll import as_conll
 from truestep.data.delimited import Delimited
 from truestep.data.files import File
 from truestep.data.header import by_position, column_names, find_header, is_blank, named_header
@@ -61,15 +62,26 @@ class Table:
         )
 
 
-def open_table(source: Source, *, encoding: str | None = None, expect: Collection[str] = ()) -> Table:
-    """Open a file or rows in memory. Column names that the caller can `expect` help to find the header."""
+def open_table(
+    source: Source,
+    *,
+    encoding: str | None = None,
+    expect: Collection[str] = (),
+    tagged: bool = False,
+    limit: float = MAX_CELL,
+) -> Table:
+    """Open a file or rows in memory. Column names that the caller can `expect` help to find the header.
+
+    A CoNLL file becomes a row for each sentence. One without entity tags is told by its name, or by `tagged`.
+    `limit` is the longest text in JSON, Parquet and memory.
+    """
     if not isinstance(source, str | os.PathLike):
-        return _from_objects("the data in memory", "row", _in_memory(source))
+        return _from_objects("the data in memory", "row", _in_memory(source), limit)
     file = File(source, encoding)
     with file.binary() as stream:
         magic = stream.read(8)
     if magic.startswith(b"PAR1") and file.suffix not in (".csv", ".tsv", ".txt"):
-        return _from_objects(file.name, "row", lambda: enumerate(_parquet(file), 1))
+        return _from_objects(file.name, "row", lambda: enumerate(_parquet(file), 1), limit)
     if magic.startswith(b"PK\x03\x04"):
         return _from_grid(file.name, "row", _sheet(file, expect), expect)
     if magic.startswith((b"\xd0\xcf\x11\xe0", b"%PDF-", b"ARROW1", b"\x89PNG", b"\x80\x04\x95", b"\x80\x05\x95")):
@@ -79,8 +91,10 @@ def open_table(source: Source, *, encoding: str | None = None, expect: Collectio
     with file.text() as stream:
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', stream.read(1000)) and file.suffix not in (".csv", ".tsv")
     if looks_like_json or file.suffix in (".json", ".jsonl", ".ndjson"):
-        return _from_objects(file.name, *open_json(file))
+        return _from_objects(file.name, *open_json(file), limit)
     lines = Delimited(file, expect)
+    if conll := as_conll(file, expected=tagged):
+        return _from_objects(file.name, "line", lambda: conll, limit)
     return _from_grid(file.name, "line", lines, expect, lines.is_plain_text)
 
 
@@ -123,13 +137,13 @@ def _from_grid(name: str, unit: str, grid: NumberedGrid, expect: Collection[str]
     return Table(name, columns, rows, has_header=at is not None)
 
 
-def _from_objects(name: str, unit: str, objects: Objects) -> Table:
+def _from_objects(name: str, unit: str, objects: Objects, limit: float) -> Table:
     def fields() -> Iterator[tuple[int, Cells]]:
         for number, value in objects():
             try:
                 if isinstance(value, list | tuple):
                     value = {by_position(at): item for at, item in enumerate(value)}
-                cell = as_cell(value)
+                cell = as_cell(value, limit=limit)
             except InputError as error:
                 raise InputError(f"{name}, {unit} {number}: {error}") from None
             yield number, flatten(cell) if isinstance(cell, dict) else {"text": cell}

@@ -21,6 +21,7 @@ class TaskFormat(ABC):
 
     name: str
     fewest_classes = 0  # What a training file must have.
+    has_fixed_texts = True  # Whether every file must have as many text columns as the training file.
 
     def open(self, source: Source, encoding: str | None, expect: Collection[str]) -> Table:
         """How a source is opened when the task is given, and not inferred."""

@@ -9,10 +9,12 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.data import names
 from truestep.data.cells import NO_NUMBER, is_number, list_of, number_reader, quote, text_of
+from truestep.data.chat import Chat
 from truestep.data.choices import MultipleChoice
 from truestep.data.columns import Clues
 from truestep.data.labels import by_name
 from truestep.data.survey import Column, Survey
+from truestep.data.tagging import TaggedWords
 from truestep.data.task_format import IndexOf, Parser, TaskFormat, label_in, label_values, texts_in
 
 SEPARATORS = "|;,"
@@ -170,5 +172,5 @@ def _are_names(column: Column, several: dict[str, list[str]]) -> bool | None:
 
 
 TASKS: dict[str, TaskFormat] = {
-    task.name: task for task in (MultipleChoice(), MultiLabel(), Regression(), Classification())
+    task.name: task for task in (TaggedWords(), Chat(), MultipleChoice(), MultiLabel(), Regression(), Classification())
 }

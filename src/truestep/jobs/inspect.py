@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from truestep.core.errors import InputError, first_line
@@ -35,7 +36,7 @@ def inspect(file: Source, columns: ColumnSettings, *, as_json: bool, model: str 
         "labels": {name: counts[index] for index, name in enumerate(schema.labels)},
         "first": _shown(records[0], schema) if records else None,
     }
-    if model and records:
+    if model and records and (schema.label or schema.task != "chat"):
         summary["tokens"] = _tokens(reading, model)
     print(json.dumps(summary) if as_json else "\n".join(_lines(reading, summary)))
 
@@ -55,7 +56,26 @@ def _tokens(reading: Reading, model: str) -> dict[str, Any]:
     limit = min(512, tokenizer.model_max_length)
     examples = encode(reading.records, replace(reading.schema, max_length=limit), tokenizer, name=reading.name)
     first = [tokenizer.convert_ids_to_tokens(sequence.ids.tolist()) for sequence in examples[0].sequences]
-    return {"mean": round(float(examples.lengths.mean()), 1), "most": int(examples.lengths.max()), "first": first}
+    summary = {"mean": round(float(examples.lengths.mean()), 1), "most": int(examples.lengths.max()), "first": first}
+    if examples[0].sequences[0].read is not None:
+        # In chat, a position predicts the token after it. In tagging, it is the word's own first token.
+        shift = int(reading.schema.task == "chat")
+        summary["trained"] = [(sequence.read + shift).tolist() for sequence in examples[0].sequences]
+        summary["marked"] = [
+            _marked(sequence.ids.tolist(), trained, tokenizer, joined=bool(shift))
+            for sequence, trained in zip(examples[0].sequences, summary["trained"], strict=True)
+        ]
+    return summary
+
+
+def _marked(ids: list[int], trained: list[int], tokenizer: Any, joined: bool) -> str:
+    """The sequence with «» around the tokens that are trained on: as running text, or token by token."""
+    if not joined:
+        tokens = enumerate(tokenizer.convert_ids_to_tokens(ids))
+        return " ".join(f"«{token}»" if at in trained else token for at, token in tokens)
+    runs = groupby(range(len(ids)), key=set(trained).__contains__)
+    texts = ((is_trained, tokenizer.decode([ids[at] for at in run])) for is_trained, run in runs)
+    return "".join(f"«{text}»" if is_trained else text for is_trained, text in texts)
 
 
 def _lines(reading: Reading, summary: dict[str, Any]) -> list[str]:
@@ -78,5 +98,6 @@ def _lines(reading: Reading, summary: dict[str, Any]) -> list[str]:
         lines += [f"    {index}: {quote(choice, 100)}" for index, choice in enumerate(record.choices)]
     if tokens := summary.get("tokens"):
         lines += ["", f"Tokens in a row: {tokens['mean']} on average, {tokens['most']:,} at most. The first row's:"]
-        lines += ["  " + quote(" ".join(sequence), 1000)[1:-1] for sequence in tokens["first"]]
+        lines += ["  " + quote(text, 5000)[1:-1] for text in tokens.get("marked") or map(" ".join, tokens["first"])]
+        lines += ["The loss counts the tokens in «» alone."] if "marked" in tokens else []
     return lines

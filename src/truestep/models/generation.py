@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from truestep.core.errors import InputError
 from truestep.core.patching import assigned
 
 MAX_NEW_TOKENS = 512
@@ -25,11 +24,14 @@ def generate(
 ) -> list[tuple[str, bool]]:
     """Each prompt's answer, and whether the model ended it. A prompt gets the same answer in any batch."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length
-    if (longest := max(map(len, prompts))) >= limit:
-        raise InputError(f"a prompt of {longest:,} tokens leaves no room to answer within the model's {limit:,}.")
+    if not prompts:
+        return []
+    longest = max(map(len, prompts))
     if longest + max_new_tokens > limit and min(map(len, prompts)) < longest:
         # Near the model's limit, a long prompt would take room from the short ones beside it.
         return [generate(model, tokenizer, [prompt], end_of_turn, max_new_tokens)[0] for prompt in prompts]
+    if longest >= limit:
+        return [("", False)] * len(prompts)
 
     stops = stop_tokens(model, tokenizer, end_of_turn)
     ids = torch.tensor([[stops[0]] * (longest - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
@@ -48,5 +50,5 @@ def generate(
     for tokens in output[:, longest:].tolist():
         end = next((at for at, token in enumerate(tokens) if token in stops), len(tokens))
         text, closing, _ = tokenizer.decode(tokens[:end]).partition(end_of_turn)
-        answers.append((text.strip(), end < len(tokens) or bool(closing)))
+        answers.append((text, end < len(tokens) or bool(closing)))
     return answers
