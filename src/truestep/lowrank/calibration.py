@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.core.errors import InputError
+from truestep.core.patching import in_mode
 from truestep.lowrank.layer import matrix
 
 
@@ -43,7 +44,7 @@ def calibrate(
 ) -> dict[str, Moments]:
     """The moments of those of `layers` that `loss_fn(module, batch)` depends on."""
     moments = {name: _zeros(matrix(layer)) for name, layer in layers.items()}
-    with _frozen(module), _recording(layers) as calls, torch.enable_grad():
+    with in_mode(module, training=False), _frozen(module), _recording(layers) as calls, torch.enable_grad():
         for batch in batches:
             loss = loss_fn(module, batch)
             if not torch.isfinite(loss):
@@ -106,14 +107,10 @@ def _recording(layers: Mapping[str, nn.Module]) -> Iterator[list[_Call]]:
 
 @contextmanager
 def _frozen(module: nn.Module) -> Iterator[None]:
-    """No dropout and no weight gradients, until the module is put back as it was."""
-    training = [part for part in module.modules() if part.training]
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    module.eval().requires_grad_(False)
+    module.requires_grad_(False)
     try:
         yield
     finally:
-        for part in training:
-            part.training = True
         for parameter in trainable:
             parameter.requires_grad_(True)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from truestep.core.errors import InputError, first_line
-from truestep.lowrank.layer import LowRankLinear, factor_ranks, replace
+from truestep.lowrank.layer import LowRankLinear, factor_ranks, matrix, replace
 
 FORMAT_VERSION = 1
 WEIGHTS = "lowrank.safetensors"
@@ -87,6 +87,20 @@ def load_compressed(folder: str | Path, auto_class: Any, config: Any) -> tuple[A
     if model.can_generate() and Path(folder, "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+
+@torch.no_grad()
+def multiply_out(model: Any) -> Any:
+    """Turn the factorized layers back into the stock model's own, in place."""
+    with torch.device("meta"):
+        outline = type(model)(model.config)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, LowRankLinear):
+            dense = outline.get_submodule(name).to_empty(device=layer.u.device)
+            matrix(dense).copy_(layer.weight)
+            dense.bias = layer.bias
+            model.set_submodule(name, dense)
+    return model
 
 
 def _read(folder: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:

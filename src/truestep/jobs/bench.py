@@ -1,0 +1,129 @@
+"""`truestep bench`: the latency, throughput and memory of several models, run as `predict` runs them."""
+
+import json
+import multiprocessing
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from transformers.utils import cached_file
+
+from truestep.core.errors import InputError, RunError
+from truestep.core.messages import say
+from truestep.jobs.serving import open_model, open_runner, saved_task, stand_ins
+from truestep.jobs.settings import BenchSettings
+from truestep.models.loading import Pretrained
+
+_WARM_UP, _LEAST_CALLS, _LEAST_SECONDS = 3, 30, 3.0
+_COLUMNS: dict[str, tuple[str, float]] = {  # Each figure's heading and unit.
+    "p50_ms": ("p50, ms", 1),
+    "p90_ms": ("p90, ms", 1),
+    "p99_ms": ("p99, ms", 1),
+    "examples_per_second": ("examples/s", 1),
+    "peak_memory_bytes": ("peak memory, MB", 1e6),
+    "bytes": ("file, MB", 1e6),
+}
+
+
+def bench(models: Sequence[str], settings: BenchSettings, as_json: bool) -> None:
+    for model in models:
+        _check(Pretrained(model), settings)
+    rows = []
+    for model in models:
+        say(f"Measuring {model}.")
+        # A process's peak memory never falls, so each model gets a new one.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            try:
+                rows.append(process.submit(_measure, model, settings).result())
+            except BrokenProcessPool:
+                raise RunError(f"the process that ran {model} died. Try a smaller --batch-size or --length.") from None
+    print(json.dumps(rows, indent=2) if as_json else _table(rows))
+
+
+def latencies_ms(models: Sequence[str], settings: BenchSettings, rounds: int = 10) -> list[float]:
+    """Each model's median. They take turns, so that a change in the machine's load falls on all alike."""
+    calls = [_forward_pass(model, settings)[0] for model in models]
+    times = [[_milliseconds(call) for call in calls] for _ in range(_WARM_UP + rounds)]
+    return np.median(times[_WARM_UP:], axis=0).tolist()
+
+
+def stored_bytes(model: str) -> int:
+    """The size of a model's weights on disk."""
+    folder = Path(cached_file(Pretrained(model).name, "config.json")).parent
+    files = [*folder.glob("*.safetensors")] or folder.glob("model.onnx*")
+    return sum(file.stat().st_size for file in files)
+
+
+def _check(pretrained: Pretrained, settings: BenchSettings) -> None:
+    saved_task(pretrained)
+    try:
+        pretrained.max_length(settings.length)
+    except InputError as error:
+        raise InputError(str(error).replace("--max-length", "--length", 1)) from None
+
+
+def _forward_pass(name: str, settings: BenchSettings) -> tuple[Callable[[], Any], torch.device]:
+    pretrained = Pretrained(name)
+    task = saved_task(pretrained)
+    batch = stand_ins(pretrained.tokenizer, task, [settings.length] * settings.batch_size)
+    runner = open_runner(open_model(pretrained, task, settings.device), batch)
+    # Taking a value to the host waits for a GPU to finish.
+    return torch.no_grad()(lambda: runner.at(0)(batch)[0, 0].item()), runner.device
+
+
+def _milliseconds(call: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    call()
+    return 1000 * (time.perf_counter() - started)
+
+
+def _measure(model: str, settings: BenchSettings) -> dict[str, Any]:
+    torch.set_num_threads(settings.threads or torch.get_num_threads())
+    call, device = _forward_pass(model, settings)
+    for _ in range(_WARM_UP):
+        call()
+    times, until = list[float](), time.perf_counter() + _LEAST_SECONDS
+    while len(times) < _LEAST_CALLS or time.perf_counter() < until:
+        times.append(_milliseconds(call))
+    return {
+        "model": model,
+        "device": device.type,
+        "threads": torch.get_num_threads(),
+        "batch_size": settings.batch_size,
+        "length": settings.length,
+        "calls": len(times),
+        **{f"p{share}_ms": float(np.percentile(times, share)) for share in (50, 90, 99)},
+        "examples_per_second": 1000 * settings.batch_size * len(times) / sum(times),
+        "peak_memory_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _peak_resident(),
+        "bytes": stored_bytes(model),
+    }
+
+
+def _peak_resident() -> int:
+    if sys.platform == "linux":  # Here `ru_maxrss` starts from the parent's size.
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    width, first = max(len(row["model"]) for row in rows), rows[0]
+    lines = [
+        f"Batches of {first['batch_size']} x {first['length']} tokens; threads: {first['threads']}.",
+        "  ".join([" " * width, "device", *(heading.rjust(9) for heading, _ in _COLUMNS.values()), "speed-up"]),
+    ]
+    for row in rows:
+        figures = (f"{row[key] / unit:,.1f}".rjust(max(9, len(heading))) for key, (heading, unit) in _COLUMNS.items())
+        speed_up = f"{first['p50_ms'] / row['p50_ms']:8.2f}"
+        lines.append("  ".join([row["model"].ljust(width), row["device"].rjust(6), *figures, speed_up]))
+    return "\n".join(lines)

@@ -1,0 +1,181 @@
+"""`truestep compress`: factorize a trained model, then train it back with the dense one as its teacher."""
+
+import io
+import json
+from collections.abc import Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from truestep.core.callbacks import Callback, RunState
+from truestep.core.errors import InputError, first_line
+from truestep.core.examples import Example
+from truestep.core.keys import derive
+from truestep.core.messages import plural, say
+from truestep.data.corpus_settings import CorpusSettings
+from truestep.data.plan import Permutation
+from truestep.jobs import finetune, pretrain
+from truestep.jobs.bench import latencies_ms, stored_bytes
+from truestep.jobs.fit import Material, fit
+from truestep.jobs.settings import BenchSettings, CompressSettings, PretrainSettings
+from truestep.lowrank import layer
+from truestep.lowrank.factorize import factorize, target_layers
+from truestep.models.architectures import find_blocks
+from truestep.models.choose import choose_runner
+from truestep.models.loading import Pretrained
+from truestep.models.runner import Runner
+from truestep.objectives.language import LanguageModel
+from truestep.objectives.task import Task
+from truestep.runs.folder import RunFolder
+from truestep.strategies.world import join
+from truestep.training.evaluation import evaluate
+from truestep.training.result import RunResult
+from truestep.training.token_work import split_examples
+from truestep.training.work import Limit
+
+_START = "factors.safetensors"
+
+
+@dataclass(frozen=True)
+class _Start:
+    """Where recovery starts. The run folder keeps it, because on other hardware a rank might round the other way."""
+
+    factors: dict[str, Tensor]
+    dense: dict[str, float]  # The metrics before factorizing,
+    factorized: dict[str, float]  # and after.
+
+    def save(self, folder: Path) -> None:
+        save_file(self.factors, folder / _START, {"metrics": json.dumps([self.dense, self.factorized])})
+
+    @classmethod
+    def load(cls, path: Path) -> "_Start":
+        try:
+            with safe_open(path, "pt") as file:
+                return cls(load_file(path), *json.loads(file.metadata()["metrics"]))
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged ({first_line(error)}). Start anew with --overwrite.") from error
+
+
+class _Compression(Callback):
+    start: _Start
+
+    def prepare(self, settings: CompressSettings, pretrained: Pretrained) -> Material:
+        material = _material(settings, pretrained)
+        model = material.loaded.model
+        layers, dense = target_layers(model, settings.targets), _counts(model)
+        saved = Path(settings.out or settings.default_out(material.task.schema.task), _START)
+
+        def begin() -> _Start:
+            RunFolder(saved.parent).admit(settings)
+            return _Start.load(saved) if settings.resume and saved.exists() else _factorize(material, settings)
+
+        self.start = start = join(settings).on_main(begin)
+        ranks = layer.factor_ranks(start.factors)
+        for name in ranks:
+            if layer.is_dense(model.get_submodule(name)):  # On the process that factorized, it no longer is.
+                layer.replace(model, name, *(start.factors[f"{name}.{factor}"].clone() for factor in "usv"))
+        compressed, ranks_by_layer = _counts(model), {name: ranks.get(name) for name in layers}
+
+        def comparison(details: dict[str, Any], folder: Path) -> dict[str, Any]:
+            start.save(folder.parent)  # Again, so that it stays among the files that --overwrite removes.
+            metric, models = details["metric"], [pretrained.name, str(folder)]
+            length = min(BenchSettings.length, pretrained.max_length(settings.max_length))
+            latencies = latencies_ms(models, BenchSettings(length=length, device=settings.device))
+            sides = zip((start.dense, details["metrics"]), (dense, compressed), models, latencies, strict=True)
+            before, after = (
+                {"score": metrics.get(metric), **counts, "bytes": stored_bytes(path), "latency_ms": latency}
+                for metrics, counts, path, latency in sides
+            )
+            extra = {"score_before_recovery": start.factorized.get(metric), "ranks": ranks_by_layer}
+            return {"compression": {"dense": before, "compressed": after, **extra}}
+
+        distils = settings.teacher_weight > 0 and 0 not in (settings.epochs, settings.steps)
+        teacher = {"teacher": settings.teacher or settings.model} if distils else {}
+        return replace(material, resolved=material.resolved | teacher, addendum=comparison)
+
+    def on_start(self, run: RunState) -> None:
+        assert run.out is not None
+        if not (run.out / _START).exists():
+            RunFolder(run.out).publish(self.start.save)
+
+
+def compress(settings: CompressSettings, callbacks: Sequence[Callback] = ()) -> RunResult:
+    compression = _Compression()
+    return fit(settings, compression.prepare, [compression, *callbacks])
+
+
+def _material(settings: CompressSettings, pretrained: Pretrained) -> Material:
+    if pretrained.compressed:
+        raise InputError(f"{settings.model} is compressed already. Compress the dense model, with a smaller --keep.")
+    if pretrained.schema is None:
+        raise InputError(f"{settings.model} has no trained head, so it has no score to preserve. Fine-tune it first.")
+    labelled = settings.task or settings.label or settings.choices or settings.glue
+    if (objective := pretrained.schema.task) in ("causal", "masked") and not labelled:
+        say(f"{settings.model} is a language model, so the data is read as plain text. For chats, give --task chat.")
+        shared = {"model", "seed", "dropout", *CorpusSettings.names()} & {*settings.names()}
+        corpus = PretrainSettings.parse({name: getattr(settings, name) for name in shared} | {"objective": objective})
+        material = replace(pretrain.prepare(corpus, pretrained), resolved={})
+    else:
+        material = finetune.prepare(settings, pretrained)
+    if material.loaded.new:
+        raise InputError(f"{settings.model} was not trained for this task with these labels. Fine-tune it first.")
+    return material
+
+
+def _factorize(material: Material, settings: CompressSettings) -> _Start:
+    model, device, sample = material.loaded.model, join(settings).device, _sample(material, settings)
+
+    def new_runner() -> Runner:
+        with redirect_stderr(io.StringIO()):  # The run itself says how it executes, once.
+            return choose_runner(model, sample[:3], device, packing=not settings.no_packing)
+
+    def scores(runner: Runner) -> dict[str, float]:
+        first = next(iter(material.evals.values()), None)
+        return {} if first is None else evaluate(first, material.task, runner).metrics
+
+    model.to(device)
+    runner = new_runner()
+    dense, calibration = scores(runner), dict[str, Any]()
+    if settings.decomposition != "svd":
+        tokens = sum(example.tokens for example in sample)
+        say(f"Calibrating on {plural(len(sample), 'example')} ({plural(tokens, 'token')}).")
+        batches = split_examples(sample, Limit(settings.micro_batch_size), runner)
+        calibration = {"batches": batches, "loss_fn": partial(_calibration_loss, material.task, runner)}
+    factorize(model, keep=settings.keep, targets=settings.targets, decomposition=settings.decomposition, **calibration)
+    factorized = scores(new_runner())
+    state = model.cpu().state_dict()
+    names = (f"{name}.{factor}" for name in layer.factor_ranks(state) for factor in "usv")
+    return _Start({name: state[name].clone() for name in names}, dense, factorized)
+
+
+def _sample(material: Material, settings: CompressSettings) -> list[Example]:
+    order = Permutation(len(material.train), derive(settings.seed, "calibration"))
+    sample, tokens = list[Example](), 0
+    for row in order[np.arange(min(order.size, settings.calibration_tokens))]:
+        sample.append(material.task.prepare(material.train[int(row)], settings.seed, 0))
+        if (tokens := tokens + sample[-1].tokens) >= settings.calibration_tokens:
+            break
+    return sample
+
+
+def _calibration_loss(task: Task, runner: Runner, _: Any, examples: Sequence[Example]) -> Tensor:
+    if isinstance(task, LanguageModel):
+        return task.sums(runner.at(0), examples)["loss"]
+    logits = runner.at(0)(examples)
+    # A trained model is sure of most of its training rows, and their gradients all but vanish. At equal length,
+    # every row has a say in what is kept, and not only the few that the model gets wrong.
+    logits.register_hook(partial(normalize, dim=-1))
+    return task.loss(logits, examples)
+
+
+def _counts(model: Any) -> dict[str, int]:
+    in_blocks = sum(weight.numel() for block in find_blocks(model) for weight in block.parameters())
+    return {"parameters": model.num_parameters(), "block_parameters": in_blocks}

@@ -1,0 +1,57 @@
+"""A saved model, opened for inference in the same way whether its folder is dense, compressed or ONNX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from truestep.core.errors import InputError
+from truestep.core.examples import Example, Tokens
+from truestep.jobs.pretrain import language_task
+from truestep.models.choose import choose_runner
+from truestep.models.loading import Pretrained
+from truestep.models.onnx import OnnxModel, is_onnx_folder
+from truestep.models.padded import PaddedRunner
+from truestep.models.runner import Runner
+from truestep.objectives.table import TASKS
+from truestep.objectives.task import Task
+from truestep.strategies.world import choose_device
+
+_SENTENCES = (
+    "The parcel came two days early, and everything in it was just as described.",
+    "I was charged twice for one order, and nobody has answered my messages.",
+    "When does the night train to Vienna leave?",
+    "It is a slow, confused film with a wonderful last ten minutes.",
+)
+
+
+def saved_task(pretrained: Pretrained) -> Task:
+    if (schema := pretrained.schema) is None:
+        raise InputError(f"{pretrained.name} has no trained head, so it has no outputs. Fine-tune it first.")
+    return TASKS[schema.task](schema) if schema.task in TASKS else language_task(schema, pretrained.tokenizer)
+
+
+def open_model(pretrained: Pretrained, task: Task, device: str) -> Any:
+    if not is_onnx_folder(pretrained.name):
+        return pretrained.load_trained(task).to(choose_device(device))
+    if device not in ("auto", "cpu"):
+        raise InputError(f"{pretrained.name} is an ONNX folder, which truestep runs on the CPU. Leave out --device.")
+    return OnnxModel(pretrained.name, pretrained.config)
+
+
+def open_runner(model: Any, samples: Sequence[Example]) -> Runner:
+    return PaddedRunner(model) if isinstance(model, OnnxModel) else choose_runner(model, samples[:3], model.device)
+
+
+def stand_ins(tokenizer: Any, task: Task, lengths: Sequence[int]) -> list[Example]:
+    """Examples of exactly these lengths, for when there is no data. Every position is read, unless the head pools."""
+    examples = []
+    for row, length in enumerate(lengths):
+        text = " ".join(_SENTENCES[(row + place) % len(_SENTENCES)] for place in range(length // 4 + 1))
+        encoded = tokenizer(text, verbose=False)["input_ids"]
+        ids = np.array([*encoded[: length - 1], encoded[-1]])
+        types = (np.arange(length) > length // 2).astype(int) if "token_type_ids" in tokenizer("a") else None
+        examples.append(
+            Example(row, (Tokens(ids, types, None if task.head == "sequence" else np.arange(length)),), None)
+        )
+    return examples

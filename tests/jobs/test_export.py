@@ -1,0 +1,97 @@
+import json
+
+import pytest
+import tiny
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+import truestep
+from truestep.core.errors import InputError, RunError
+from truestep.jobs import export as job
+from truestep.jobs.bench import bench
+from truestep.jobs.export import export
+from truestep.jobs.settings import BenchSettings
+from truestep.models.generation import generate
+from truestep.models.saving import save_model
+
+TEXTS = ["my card was charged twice", "no", "the film was not very good and the story was awful " * 3]
+
+
+def compressed(folder, kind="bert", auto=AutoModelForSequenceClassification):
+    model = tiny.model(kind, auto, num_hidden_layers=1).eval()
+    truestep.factorize(model, keep=0.5)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith(("bias", ".s")):  # As training may leave them, with some of `s` below zero.
+                weight.normal_(std=0.5)
+    save_model(model, tiny.tokenizer(kind), None, folder)
+    return model
+
+
+def probabilities(folder, texts):
+    return torch.tensor([[*each.probabilities.values()] for each in truestep.load(folder).predict(texts, details=True)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "auto"), [("bert", AutoModelForSequenceClassification), ("gpt2", AutoModelForCausalLM)]
+)
+def test_stock_transformers_loads_the_dense_export(tmp_path, kind, auto):
+    model = compressed(tmp_path / "small", kind, auto)
+    export(str(tmp_path / "small"), "dense", False, str(tmp_path / "dense"))
+    stock, report = auto.from_pretrained(tmp_path / "dense", output_loading_info=True)
+    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path / "dense")(TEXTS, padding=True, return_tensors="pt")
+    assert not any(report.values())
+    torch.testing.assert_close(stock(**inputs).logits, model(**inputs).logits)
+
+
+def test_an_int8_graph_keeps_the_factors_and_serves_any_shape(tmp_path, capsys):
+    onnx = pytest.importorskip("onnx")
+    compressed(tmp_path / "small")
+    export(str(tmp_path / "small"), "onnx", True, str(tmp_path / "int8"))
+    graph = onnx.load(tmp_path / "int8/model.onnx").graph
+    ranks = json.loads((tmp_path / "small/config.json").read_text())["lowrank"]["ranks"]
+    # Two for each factorized layer; the rest of the block's six, the pooler and the head have one.
+    assert sum(node.op_type == "MatMulInteger" for node in graph.node) == 8 + len(ranks)
+    assert b"site-packages" not in graph.SerializeToString()
+    for texts in (TEXTS, TEXTS[:1], [("my card", "was lost")]):
+        got, expected = (probabilities(tmp_path / name, texts) for name in ("int8", "small"))
+        torch.testing.assert_close(got, expected, atol=0.02, rtol=0)
+
+    capsys.readouterr()
+    bench([str(tmp_path / "int8")], BenchSettings(batch_size=2, length=8, threads=1), as_json=True)
+    (row,) = json.loads(capsys.readouterr().out)
+    assert (row["threads"], row["bytes"]) == (1, (tmp_path / "int8/model.onnx").stat().st_size)
+    assert row["peak_memory_bytes"] > row["bytes"] and row["calls"] >= 30
+
+
+def test_a_decoder_in_onnx_generates_what_its_source_does(tmp_path):
+    pytest.importorskip("onnx")
+    model = compressed(tmp_path / "small", "llama", AutoModelForCausalLM)
+    export(str(tmp_path / "small"), "onnx", False, str(tmp_path / "onnx"))
+    served, arguments = truestep.load(tmp_path / "onnx"), (tiny.tokenizer("llama"), [[7, 8, 9], [10]], "[SEP]", 6)
+    assert generate(served.model, *arguments) == generate(model, *arguments)
+
+
+def test_an_export_that_differs_from_its_source_is_not_written(tmp_path, monkeypatch):
+    def spoil(model):
+        model.classifier.bias.data += 1
+        return model
+
+    compressed(tmp_path / "small")
+    monkeypatch.setattr(job, "multiply_out", spoil)
+    with pytest.raises(RunError, match="nothing was written"):
+        export(str(tmp_path / "small"), "dense", False, str(tmp_path / "dense"))
+    assert [path.name for path in tmp_path.iterdir()] == ["small"]
+
+
+def test_bad_requests_are_refused(tmp_path):
+    compressed(source := tmp_path / "small")
+    with pytest.raises(InputError, match="exists already"):
+        export(str(source), "dense", False, str(source))
+    with pytest.raises(InputError, match="--int8 is for"):
+        export(str(source), "dense", True, str(tmp_path / "out"))
+    with pytest.raises(InputError, match="no trained head"):
+        export(tiny.save(tmp_path / "bare"), "onnx", False, str(tmp_path / "out"))
+    with pytest.raises(InputError, match="--length 128 is more than the 66"):
+        bench([str(source)], BenchSettings(), as_json=False)
