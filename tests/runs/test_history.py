@@ -83,6 +83,17 @@ def test_evaluations_stand_at_their_true_steps():
     assert loss.get_xlim() == scores.get_xlim() == lr.get_xlim()
 
 
+def test_what_shares_a_panel():
+    line = {"loss": 2.5, "loss_task": 2, "loss_rdrop": 0.5, "eval_loss": 0.7, "eval_mse": 0.7, "eval_pearson": 0.1}
+    panels = panels_of(read_history([line | {"eval_other_mse": 0.2, "loss_scale": 1024}]))
+    assert {title: list(panel) for title, panel in panels.items()} == {
+        "Loss": ["training", "evaluation"],
+        "Evaluation": ["pearson"],
+        "Terms of the training loss": ["loss_task", "loss_rdrop"],
+        "Evaluation other_mse": ["eval_other_mse"],
+    }
+
+
 def test_a_long_run_is_averaged_and_its_spikes_still_show():
     losses = np.random.default_rng(0).random(100_000)
     losses[54_321], losses[7] = 9.0, np.nan

@@ -144,6 +144,14 @@ def test_unfinished_runs_and_runs_without_evaluation(tmp_path):
     assert "has no evaluation." in Page(report([str(make_run(tmp_path / "b", result, lines=[]))], None)).text
 
 
+def test_an_evaluation_set_may_be_called_test(tmp_path):
+    result = RESULT | {"evaluations": {"test": RESULT["metrics"]}}
+    for name, test in (("a", None), ("b", RESULT["test"])):
+        rows = Page(report([str(make_run(tmp_path / name, result | {"test": test}, lines=[]))], None)).rows
+        assert ["test", "–", "0.5000", "0.8125"] in rows
+        assert (["final test", "–", "–", "0.7500"] in rows) == bool(test)
+
+
 def test_compression_stands_side_by_side(tmp_path):
     dense = {"score": 0.9, "parameters": 4000, "block_parameters": 2000, "bytes": 16000, "latency_ms": 8.0}
     compression = {

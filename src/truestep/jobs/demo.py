@@ -16,8 +16,8 @@ from truestep.jobs.predictor import load
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TICKETS = Path(__file__).parent / "demo_data" / "tickets.csv"
 # The last model, and not the best: choosing by the held-out tickets would flatter the accuracy on them.
-SETTINGS: dict[str, Any] = {"train": TICKETS, "holdout": 0.2, "batch_size": 16, "lr": 3e-4, "select": "last"}
-EPOCHS = 3
+SETTINGS: dict[str, Any] = {"train": TICKETS, "holdout": 0.2, "batch_size": 16, "lr": 2e-4, "select": "last"}
+EPOCHS = 5
 NEW_TICKETS = (
     "You took the money for my order twice.",
     "The courier says it came on Friday, but I have nothing.",

@@ -130,4 +130,4 @@ def _refuse_copies(combinations: list[Combination]) -> None:
 
 def _name(choices: dict[str, str]) -> str:
     parts = (f"{axis}-{label}" for axis, label in choices.items() if label)
-    return "_".join(re.sub(r"[^\w.-]+", "-", part).strip("-.") for part in parts) or "base"
+    return "_".join(re.sub(r"[^\w.]+", "-", part).strip("-.") for part in parts) or "base"

@@ -21,7 +21,7 @@ from truestep.runs.history import History, Line, read_history
 
 COLORS = ("#2563b0", "#d9711a", "#2e8b6a", "#8b5cb8", "#c2414b", "#8a6d3b", "#d070ad", "#5b6470", "#a3a323", "#22a5b8")
 INK, MUTED, RULE = "#1c2430", "#667080", "#e3e6eb"
-MOST_POINTS = 200  # A longer series is drawn as the means of this many stretches.
+MOST_POINTS = 200  # A longer series is drawn as the means of at most this many stretches.
 BOOKKEEPING = ("step", "epoch", "examples", "tokens", "seconds", "skipped", "loss_scale")
 OPTIMIZER_PANELS = {"lr": "Learning rate", "grad_norm": "Gradient norm, before clipping"}
 
@@ -69,6 +69,10 @@ def panels_of(lines: Sequence[Line]) -> Panels:
     for name in sorted(series, key=lambda name: (name in OPTIMIZER_PANELS, name.startswith("eval_"))):
         if name in OPTIMIZER_PANELS:
             title = OPTIMIZER_PANELS[name]
+        elif name.startswith("loss_"):
+            title = "Terms of the training loss"
+        elif name == "eval_mse" and _same(series[name], series.get("eval_loss")):
+            continue
         elif "loss" in name:
             title = "Loss"
         elif name.endswith(("mse", "perplexity")) or np.nanmax(np.abs(series[name].values)) > 1:
@@ -104,11 +108,15 @@ def draw(panels: Panels, *, selected_step: int | None = None, shared_legend: boo
     return figure
 
 
+def _same(one: Series, other: Series | None) -> bool:
+    return other is not None and len(one.steps) == len(other.steps) and np.allclose(one, other, rtol=1e-4)
+
+
 def _plot(axes: Axes, series: Series, index: int, *, band: bool) -> Line2D:
     color, dashes = COLORS[index % len(COLORS)], ("-", "--", ":")[index // len(COLORS) % 3]
     steps, values = series
     if len(steps) > MOST_POINTS:
-        starts = np.linspace(0, len(steps), MOST_POINTS, endpoint=False).astype(int)
+        starts = np.linspace(0, len(steps), min(MOST_POINTS, len(steps) // 5), endpoint=False).astype(int)
         finite = np.isfinite(values)
         steps = np.add.reduceat(steps, starts) / np.diff(starts, append=len(steps))
         if band:
@@ -126,13 +134,18 @@ def _legend(owner: Axes | Figure, handles: Mapping[str, Line2D], **options: obje
         text.set_parse_math(False)
 
 
+def _tick(value: float, _: int) -> str:
+    value = round(value, 15)
+    return np.format_float_scientific(value, 3, trim="-", exp_digits=1) if 0 < abs(value) < 0.01 else f"{value:g}"
+
+
 def _style(axes: Axes, title: str, last_step: float) -> None:
     axes.set_title(title, loc="left", fontsize=10, color=INK, parse_math=False)
     axes.set_xlabel("step", fontsize=8, color=MUTED)
     axes.set_xlim(-0.02 * last_step, 1.02 * last_step)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if last_step >= 10_000 else "{x:.0f}")
-    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_formatter(_tick)
     axes.tick_params(labelsize=8, colors=MUTED, length=0)
     axes.grid(axis="y", color=RULE, linewidth=0.7)
     axes.set_axisbelow(True)

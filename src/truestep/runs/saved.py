@@ -43,7 +43,9 @@ class SavedRun:
         """The saved model's metrics for each set; of an unfinished run, those of its latest evaluation."""
         if self.result:
             sets = self.result.get("evaluations") or {"eval": self.result.get("metrics")}
-            return {name: scores for name, scores in (sets | {"test": self.result.get("test")}).items() if scores}
+            # An evaluation file may itself be called test.csv.
+            sets = sets | {"final test" if "test" in sets else "test": self.result.get("test")}
+            return {name: scores for name, scores in sets.items() if scores}
         for line in reversed(self.lines):
             if scores := {name[5:]: value for name, value in line.items() if name.startswith("eval_")}:
                 return {f"step {line['step']:,}": scores}
