@@ -13,7 +13,7 @@ from truestep.core.messages import warn
 from truestep.core.spreadsheet import as_text
 from truestep.data.settings import ColumnSettings
 from truestep.data.splits import read_unlabelled
-from truestep.jobs.predictor import Predictor
+from truestep.jobs.predictor import Predictor, load
 from truestep.objectives.task import Prediction
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -28,7 +28,7 @@ def predict(
         raise InputError(f"--out must be a file that ends in .csv, .tsv or .jsonl; got {out}.")
     if target.resolve() == Path(file).resolve():
         raise InputError(f"--out would replace the input file, {file}. Choose another name.")
-    predictor = Predictor(model, device)
+    predictor = load(model, device=device)
     table, rows = read_unlabelled(file, predictor.schema, columns)
     originals, inputs = tee(rows)
     count = empty = 0
