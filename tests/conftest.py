@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+# Set before transformers is imported, and inherited by the commands that tests start.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["TRUESTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    """`saved_model("gpt2")` is the folder of a tiny model without a head."""
+    import tiny
+
+    folders = {}
+
+    def folder(kind="bert"):
+        if kind not in folders:
+            folders[kind] = tiny.save(tmp_path_factory.mktemp(kind), kind)
+        return folders[kind]
+
+    return folder
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process, and returns its status, stdout and stderr."""
+    from truestep.cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

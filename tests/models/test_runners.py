@@ -1,0 +1,145 @@
+"""The packed and padded paths against stock transformers, one sequence at a time. The same cases run on a GPU."""
+
+import copy
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+import transformers
+
+from truestep.core.examples import Example, Tokens
+from truestep.models import architectures, vocabulary
+from truestep.models.choose import choose_runner
+
+CPU = torch.device("cpu")
+SEQUENCE, TOKEN = transformers.AutoModelForSequenceClassification, transformers.AutoModelForTokenClassification
+WINDOWED = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+MODELS = [
+    *((kind, {}) for kind in [*tiny.ENCODERS, *tiny.DECODERS]),
+    ("qwen2", WINDOWED),
+    ("modernbert", {"classifier_pooling": "mean"}),
+]
+DEVICES = [
+    ("cpu", torch.float32),
+    pytest.param("cuda", torch.float32, marks=pytest.mark.gpu),
+    pytest.param("cuda", torch.float16, marks=pytest.mark.gpu),
+]
+
+
+def examples(seed, positions):
+    """Lengths from 1 up, and ids that include the padding token."""
+    rng = np.random.default_rng(seed)
+    made = []
+    for row, length in enumerate([1, *rng.integers(2, 40, 6)]):
+        ids = rng.integers(3, 100, length)
+        ids[1 + rng.integers(length) :][:1] = 1
+        made.append(
+            Example(row, (Tokens(ids, None, np.flatnonzero(rng.random(length) < 0.4) if positions else None),), 0)
+        )
+    return made
+
+
+def stock_logits(model, batch):
+    rows = []
+    for (tokens,) in (example.sequences for example in batch):
+        logits = model(input_ids=torch.tensor(tokens.ids, device=model.device)[None]).logits
+        rows.append(logits if tokens.read is None else logits[0, tokens.read])
+    return torch.cat(rows)
+
+
+def gradient(model, loss):
+    found = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return torch.cat([part.to_dense().flatten() for part in found])
+
+
+def language_model(kind):
+    return transformers.AutoModelForCausalLM if kind in tiny.DECODERS else transformers.AutoModelForMaskedLM
+
+
+@pytest.mark.parametrize(("device", "dtype"), DEVICES)
+@pytest.mark.parametrize("head", ["sequence", "token", "tied", "untied"])
+@pytest.mark.parametrize(("kind", "changes"), MODELS)
+def test_gradients_match_stock(kind, changes, head, device, dtype, monkeypatch):
+    monkeypatch.setattr(vocabulary, "_CHUNK_ELEMENTS", {device: 2000})
+    monkeypatch.setattr("truestep.models.packed._GPU_PRUNE_FROM", 0)
+    auto = {"sequence": SEQUENCE, "token": TOKEN}.get(head) or language_model(kind)
+    model = tiny.model(kind, auto, tie_word_embeddings=head != "untied", **changes).eval().to(device)
+    batch = examples(len(kind), head != "sequence")
+    logits = stock_logits(model, batch)
+    targets = np.arange(len(logits)) % logits.shape[1]
+    wanted = torch.tensor(targets, device=device)
+    expected = gradient(model, F.cross_entropy(logits, wanted, reduction="sum"))
+    for packing in (True, False):
+        runner = choose_runner(model, batch[1:], model.device, packing=packing)
+        assert runner.name == ("packed" if packing else "padded")
+        assert runner.chunks_vocabulary == (head in ("tied", "untied"))
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            if runner.chunks_vocabulary:
+                loss = runner.at(0).vocabulary_loss(batch, targets)
+            else:
+                loss = F.cross_entropy(runner.at(0)(batch), wanted, reduction="sum")
+        assert (gradient(model, loss) - expected).norm() / expected.norm() < (1e-4 if dtype == torch.float32 else 3e-2)
+
+
+def test_an_architecture_that_ignores_the_interface_falls_back(monkeypatch, capsys):
+    row = architectures.Architecture("encoder.layer", (), read_after="encoder")
+    monkeypatch.setitem(architectures.ARCHITECTURES, "deberta-v2", row)
+    assert choose_runner(tiny.model("deberta-v2"), examples(0, False), CPU).name == "padded"
+    assert "Running padded: packed, this deberta-v2 model" in capsys.readouterr().err
+
+
+def test_a_wrong_row_in_the_table_falls_back(monkeypatch, capsys):
+    monkeypatch.setitem(architectures.ARCHITECTURES, "roberta", architectures.ARCHITECTURES["bert"])
+    assert choose_runner(tiny.model("roberta"), examples(0, False), CPU).name == "padded"
+    assert "differs from the stock output" in capsys.readouterr().err
+
+
+def test_a_head_that_caps_its_logits_takes_the_stock_loss(capsys):
+    model = tiny.model(
+        "gemma2", transformers.AutoModelForCausalLM, num_key_value_heads=1, head_dim=8, final_logit_softcapping=2.0
+    )
+    batch = examples(0, True)
+    runner, logits = choose_runner(model.eval(), batch[1:], CPU), stock_logits(model, batch)
+    assert "Taking the stock loss" in capsys.readouterr().err
+    expected = F.cross_entropy(logits, torch.arange(len(logits)), reduction="sum")
+    torch.testing.assert_close(runner.at(0).vocabulary_loss(batch, np.arange(len(logits))), expected)
+
+
+def test_the_last_block_computes_only_the_rows_read():
+    model, batch, rows = tiny.model("bert"), examples(0, False), []
+    runner = choose_runner(model, batch, CPU)
+    for block in model.bert.encoder.layer:
+        block.intermediate.dense.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    runner.at(0)(batch)
+    assert rows == [sum(example.tokens for example in batch), len(batch)]
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_the_model_is_stock_afterwards_even_after_an_error(kind):
+    model = tiny.model(kind)
+    before = copy.deepcopy(model.config.to_dict()), model.config._attn_implementation
+    runner = choose_runner(model, examples(0, False), CPU, recompute=True)
+    runner.at(0)(examples(0, False)).sum().backward()
+    with pytest.raises(IndexError):
+        runner.at(0)([Example(0, (Tokens(np.array([10**6])),), 0)])
+    assert (model.config.to_dict(), model.config._attn_implementation) == before
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("packing", [True, False])
+def test_noise_is_uniform_keyed_and_on_the_second_pass_alone(packing):
+    model, batch, seen = tiny.model("bert").eval(), examples(0, False), []
+    runner = choose_runner(model, batch, CPU, packing=packing)
+    table = model.get_input_embeddings()
+    table.register_forward_hook(lambda _, inputs, output: seen.append((output - table.weight[inputs[0]]).flatten()))
+    logits = runner.at(0)(batch, passes=2, noise=0.5)
+    clean, noisy = seen[0].chunk(2)
+    noise = noisy[noisy != 0]
+    assert not clean.any()
+    assert len(noise) == 16 * sum(example.tokens for example in batch)
+    assert 0.49 < noise.abs().max() <= 0.5001
+    assert noise.std().item() == pytest.approx(0.5 / 3**0.5, rel=0.05)
+    torch.testing.assert_close(runner.at(0)(batch[3:4], passes=2, noise=0.5)[1], logits[len(batch) + 3])
+    assert not torch.allclose(runner.at(1)(batch, passes=2, noise=0.5), logits)
