@@ -66,7 +66,8 @@ def test_every_task_is_compressed_and_compared(tmp_path, task):
 
 
 @pytest.mark.parametrize(("kind", "auto"), [("gpt2", "AutoModelForCausalLM"), ("bert", "AutoModelForMaskedLM")])
-def test_a_language_model_is_compressed_on_plain_text(tmp_path, kind, auto):
+def test_a_language_model_is_compressed_on_plain_text(tmp_path, kind, auto, monkeypatch):
+    monkeypatch.setenv("TRUESTEP_CACHE", str(tmp_path / "cache"))
     (tmp_path / "corpus.txt").write_text("\n".join(sentences(60)))
     model = tiny.save(tmp_path / "start", kind, getattr(transformers, auto))
     settings = {"model": model, "train": tmp_path / "corpus.txt", "max_length": 16, "batch_size": 4}
@@ -111,6 +112,13 @@ def test_a_compressed_model_trains_on_but_is_not_compressed_twice(tmp_path, clas
     assert tuned.details["parameters"] == small.details["parameters"] - 17  # One output fewer.
     with pytest.raises(InputError, match="compressed already"):
         truestep.compress(**classifier | {"model": small.model}, out=tmp_path / "twice")
+
+
+def test_keeping_everything_leaves_the_model_dense(tmp_path, classifier):
+    result = truestep.compress(**classifier, keep=1, steps=1, teacher_weight=0, out=tmp_path)
+    assert set(result.details["compression"]["ranks"].values()) == {None}
+    assert transformers.AutoConfig.from_pretrained(result.model).model_type == "bert"
+    assert "loss_distillation" not in (result.out / "metrics.jsonl").read_text()
 
 
 def test_a_model_that_was_not_trained_for_the_task_is_refused(tmp_path, classifier):

@@ -59,9 +59,9 @@ def test_an_int8_graph_keeps_the_factors_and_serves_any_shape(tmp_path, capsys):
         torch.testing.assert_close(got, expected, atol=0.02, rtol=0)
 
     capsys.readouterr()
-    bench([str(tmp_path / "int8")], BenchSettings(batch_size=2, length=8, threads=1), as_json=True)
+    bench([str(tmp_path / "int8")], BenchSettings(batch_size=2, threads=1), as_json=True)
     (row,) = json.loads(capsys.readouterr().out)
-    assert (row["threads"], row["bytes"]) == (1, (tmp_path / "int8/model.onnx").stat().st_size)
+    assert (row["threads"], row["length"], row["bytes"]) == (1, 64, (tmp_path / "int8/model.onnx").stat().st_size)
     assert row["peak_memory_bytes"] > row["bytes"] and row["calls"] >= 30
 
 
@@ -94,4 +94,4 @@ def test_bad_requests_are_refused(tmp_path):
     with pytest.raises(InputError, match="no trained head"):
         export(tiny.save(tmp_path / "bare"), "onnx", False, str(tmp_path / "out"))
     with pytest.raises(InputError, match="--length 128 is more than the 66"):
-        bench([str(source)], BenchSettings(), as_json=False)
+        bench([str(source)], BenchSettings(length=128), as_json=False)

@@ -21,6 +21,7 @@ from truestep.jobs.serving import open_model, open_runner, saved_task, stand_ins
 from truestep.jobs.settings import BenchSettings
 from truestep.models.loading import Pretrained
 
+_USUAL_LENGTH = 128
 _WARM_UP, _LEAST_CALLS, _LEAST_SECONDS = 3, 30, 3.0
 _COLUMNS: dict[str, tuple[str, float]] = {  # Each figure's heading and unit.
     "p50_ms": ("p50, ms", 1),
@@ -33,9 +34,7 @@ _COLUMNS: dict[str, tuple[str, float]] = {  # Each figure's heading and unit.
 
 
 def bench(models: Sequence[str], settings: BenchSettings, as_json: bool) -> None:
-    for model in models:
-        _check(Pretrained(model), settings)
-    rows = []
+    settings, rows = _resolve(models, settings), []
     for model in models:
         say(f"Measuring {model}.")
         # A process's peak memory never falls, so each model gets a new one.
@@ -49,6 +48,7 @@ def bench(models: Sequence[str], settings: BenchSettings, as_json: bool) -> None
 
 def latencies_ms(models: Sequence[str], settings: BenchSettings, rounds: int = 10) -> list[float]:
     """Each model's median. They take turns, so that a change in the machine's load falls on all alike."""
+    settings = _resolve(models, settings)
     calls = [_forward_pass(model, settings)[0] for model in models]
     times = [[_milliseconds(call) for call in calls] for _ in range(_WARM_UP + rounds)]
     return np.median(times[_WARM_UP:], axis=0).tolist()
@@ -61,15 +61,20 @@ def stored_bytes(model: str) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _check(pretrained: Pretrained, settings: BenchSettings) -> None:
-    saved_task(pretrained)
-    try:
-        pretrained.max_length(settings.length)
-    except InputError as error:
-        raise InputError(str(error).replace("--max-length", "--length", 1)) from None
+def _resolve(models: Sequence[str], settings: BenchSettings) -> BenchSettings:
+    """Settle on one length, and refuse any model that cannot be run before the first is timed."""
+    lengths = [settings.length or _USUAL_LENGTH]
+    for pretrained in map(Pretrained, models):
+        saved_task(pretrained)
+        try:
+            lengths.append(pretrained.max_length(settings.length))
+        except InputError as error:
+            raise InputError(str(error).replace("--max-length", "--length", 1)) from None
+    return settings.replace(length=min(lengths))
 
 
 def _forward_pass(name: str, settings: BenchSettings) -> tuple[Callable[[], Any], torch.device]:
+    assert settings.length is not None
     pretrained = Pretrained(name)
     task = saved_task(pretrained)
     batch = stand_ins(pretrained.tokenizer, task, [settings.length] * settings.batch_size)

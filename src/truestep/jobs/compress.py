@@ -87,8 +87,7 @@ class _Compression(Callback):
         def comparison(details: dict[str, Any], folder: Path) -> dict[str, Any]:
             start.save(folder.parent)  # Again, so that it stays among the files that --overwrite removes.
             metric, models = details["metric"], [pretrained.name, str(folder)]
-            length = min(BenchSettings.length, pretrained.max_length(settings.max_length))
-            latencies = latencies_ms(models, BenchSettings(length=length, device=settings.device))
+            latencies = latencies_ms(models, BenchSettings(device=settings.device))
             sides = zip((start.dense, details["metrics"]), (dense, compressed), models, latencies, strict=True)
             before, after = (
                 {"score": metrics.get(metric), **counts, "bytes": stored_bytes(path), "latency_ms": latency}

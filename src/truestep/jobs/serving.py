@@ -45,12 +45,12 @@ def open_runner(model: Any, samples: Sequence[Example]) -> Runner:
 
 def stand_ins(tokenizer: Any, task: Task, lengths: Sequence[int]) -> list[Example]:
     """Examples of exactly these lengths, for when there is no data. Every position is read, unless the head pools."""
-    examples = []
+    examples, pair_types = [], tokenizer("a", "b").get("token_type_ids")
     for row, length in enumerate(lengths):
         text = " ".join(_SENTENCES[(row + place) % len(_SENTENCES)] for place in range(length // 4 + 1))
         encoded = tokenizer(text, verbose=False)["input_ids"]
         ids = np.array([*encoded[: length - 1], encoded[-1]])
-        types = (np.arange(length) > length // 2).astype(int) if "token_type_ids" in tokenizer("a") else None
+        types = np.where(np.arange(length) > length // 2, pair_types[-1], pair_types[0]) if pair_types else None
         examples.append(
             Example(row, (Tokens(ids, types, None if task.head == "sequence" else np.arange(length)),), None)
         )

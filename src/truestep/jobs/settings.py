@@ -57,6 +57,8 @@ class PretrainSettings(CorpusSettings, JobSettings):
 class CompressSettings(CompressionSettings, DataSettings, JobSettings):
     job = "compress"
 
+    # Lower than for fine-tuning: a step in U or V reaches the weight multiplied by the singular values.
+    lr: float = setting(3e-5, "The peak learning rate.", at_least=0)
     clip: Literal["norm", "value", "factorized", "none"] = setting("factorized", "How the gradient is clipped.")
     teacher: str | None = setting(None, "The model to distil from; --model if not given.", metavar="MODEL")
     teacher_weight: float = setting(
@@ -76,7 +78,7 @@ class BenchSettings(Settings):
     title = "measurement"
 
     batch_size: int = setting(1, "Texts in a batch.", at_least=1)
-    length: int = setting(128, "Tokens in a text.", at_least=2)
+    length: int | None = setting(None, "Tokens in a text: 128 if not given, or the most that all can take.", at_least=2)
     threads: int | None = setting(None, "CPU threads; all cores if not given.", at_least=1)
     device: str = setting("auto", "cpu, cuda, cuda:N or mps. ONNX folders run on the CPU.")
 
