@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -128,13 +128,13 @@ def _plot(axes: Axes, series: Series, index: int, *, band: bool) -> Line2D:
     return axes.plot(steps, values, color=color, linestyle=dashes, linewidth=1.3, marker=marker, markersize=3.5)[0]
 
 
-def _legend(owner: Axes | Figure, handles: Mapping[str, Line2D], **options: object) -> None:
+def _legend(owner: Axes | Figure, handles: Mapping[str, Line2D], **options: Any) -> None:
     legend = owner.legend(list(handles.values()), list(handles), fontsize=8, labelcolor=INK, **options)
     for text in legend.get_texts():
         text.set_parse_math(False)
 
 
-def _tick(value: float, _: int) -> str:
+def _tick(value: float, _: float) -> str:
     value = round(value, 15)
     return np.format_float_scientific(value, 3, trim="-", exp_digits=1) if 0 < abs(value) < 0.01 else f"{value:g}"
 

@@ -36,7 +36,7 @@ class SavedRun:
 
     @property
     def steps(self) -> int:
-        return self.result.get("steps", self.lines[-1]["step"] if self.lines else 0)
+        return self.result["steps"] if self.result else max((line["step"] for line in self.lines), default=0)
 
     @property
     def scores(self) -> dict[str, dict[str, float | None]]:
