@@ -7,15 +7,24 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.core.callbacks import Callback
 from truestep.jobs.settings import CompressSettings, FinetuneSettings, JobSettings, PretrainSettings
+from truestep.strategies import table
+from truestep.strategies.launchers import current_place, told_once
 
 if TYPE_CHECKING:
     from truestep.training.result import RunResult
 
 
 def launch(settings: JobSettings, callbacks: Sequence[Callback] = ()) -> "RunResult":
-    # Imported by name and this late, so that bad settings are refused before torch has loaded.
+    # Jobs are imported after this, so that bad settings are refused before torch has loaded.
+    table.check(settings)
+    place = current_place(settings)
+    if place is None and (settings.processes or 1) > 1:
+        from truestep.jobs.supervise import supervise
+
+        return supervise(settings, callbacks)
     job = getattr(importlib.import_module(f"truestep.jobs.{settings.job}"), settings.job)
-    return job(settings, callbacks)
+    with told_once(place):
+        return job(settings, callbacks)
 
 
 def finetune(*, config: str | Path | None = None, callbacks: Sequence[Callback] = (), **settings: Any) -> "RunResult":

@@ -1,6 +1,6 @@
 """The dtype in which a model computes. Its parameters, and so the accumulated gradient, stay fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -47,15 +47,15 @@ class Precision:
 
 
 @contextmanager
-def cast_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    """Stand a copy in `dtype` in for each weight but the norms'.
+def cast_weights(model: nn.Module, dtype: torch.dtype, without: Container[nn.Module] = ()) -> Iterator[None]:
+    """Stand a copy in `dtype` in for each weight but the norms', and those of the modules `without`.
 
     The cast is part of the graph, so each micro-batch's gradient is added to the fp32 master's, in fp32.
     """
     places = [
         (module._parameters, name, master)
         for module in model.modules()
-        if not isinstance(module, _NORMS)
+        if not isinstance(module, _NORMS) and module not in without
         for name, master in module._parameters.items()
         if master is not None and master.is_floating_point()
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -35,7 +36,7 @@ class Strategy:
 
     name: ClassVar[str] = "single"
     # Whether processes talk during `accumulate`. They then need a filler, and none can start over by itself.
-    lockstep: ClassVar[bool] = False
+    lockstep = False
     # Whether the model is left sharded or cut, so that a whole one has to be put together from `state`.
     alters_model: ClassVar[bool] = False
 
@@ -50,6 +51,12 @@ class Strategy:
 
     def place(self, setup: Setup) -> None:
         self.model.to(self.world.device)
+        self.start_alike()
+
+    def start_alike(self) -> None:
+        """Take the first process's weights: a script need not have seeded its model."""
+        if self.world.size > 1:
+            self.world.broadcast([*self.model.parameters(), *self.model.buffers()])
 
     def make_optimizer(self, optimizer: Optimizer | OptimizerFactory) -> Optimizer:
         return optimizer if isinstance(optimizer, Optimizer) else optimizer(list(self.parameters.values()))
@@ -101,6 +108,12 @@ class Strategy:
     def apply(self) -> None:
         self.optimizer.step()
         self.discard()
+        self.share_buffers()
+
+    def share_buffers(self) -> None:
+        """Buffers such as BatchNorm's follow the first replica's, which a checkpoint holds."""
+        if self.replicas > 1:
+            self.world.broadcast(self.buffers().values())
 
     def discard(self) -> None:
         for parameter in self.parameters.values():
@@ -126,6 +139,12 @@ class Strategy:
 
     def model_tensors(self, *, frozen: bool) -> dict[str, Tensor]:
         """Parameters and persistent buffers; a tied weight stands once, under its first name."""
+        return {**(dict(self.model.named_parameters()) if frozen else self.parameters), **self.buffers()}
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {name: self.model.get_buffer(name) for name in self._buffer_names}
+
+    @cached_property
+    def _buffer_names(self) -> list[str]:
         persistent = self.model.state_dict(keep_vars=True)
-        buffers = {name: buffer for name, buffer in self.model.named_buffers() if name in persistent}
-        return {**(dict(self.model.named_parameters()) if frozen else self.parameters), **buffers}
+        return [name for name, _ in self.model.named_buffers() if name in persistent]

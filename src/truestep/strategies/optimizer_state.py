@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from truestep.core.errors import RunError
 
-_PLAIN = ":plain"  # Marks a slot in which the optimizer keeps a Python number.
+PLAIN = ":plain"  # Marks a slot in which the optimizer keeps a Python number.
 
 
 def optimizer_state(optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
@@ -21,7 +21,7 @@ def optimizer_state(optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]
                 state[f"optimizer/{slot}/{name}"] = value
             elif isinstance(value, int | float):
                 dtype = torch.float64 if isinstance(value, float) else None
-                state[f"optimizer/{slot}{_PLAIN}/{name}"] = torch.tensor(value, dtype=dtype)
+                state[f"optimizer/{slot}{PLAIN}/{name}"] = torch.tensor(value, dtype=dtype)
             elif value is not None:
                 raise RunError(f'the optimizer\'s "{slot}" is a {type(value).__name__}, which no checkpoint can hold.')
     return state
@@ -41,6 +41,6 @@ def load_optimizer_state(
         if key.startswith("optimizer/"):
             _, slot, name = key.split("/", 2)
             if (parameter := parameters.get(name)) is not None and parameter in position:
-                value = state[key].item() if slot.endswith(_PLAIN) else localise(state[key], parameter)
-                slots[position[parameter]][slot.removesuffix(_PLAIN)] = value
+                value = state[key].item() if slot.endswith(PLAIN) else localise(state[key], parameter)
+                slots[position[parameter]][slot.removesuffix(PLAIN)] = value
     optimizer.load_state_dict({"state": dict(slots), "param_groups": optimizer.state_dict()["param_groups"]})

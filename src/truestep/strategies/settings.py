@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from truestep.core.errors import InputError
 from truestep.core.settings import Settings, setting
 
 
@@ -23,3 +24,11 @@ class HardwareSettings(Settings):
     deepspeed_stage: Literal[1, 2, 3] = setting(2, "DeepSpeed's ZeRO stage.", needs=("strategy", "deepspeed"))
     pipeline_stages: int = setting(1, "Processes over which the model's blocks are spread.", at_least=1)
     pipeline_schedule: Literal["1f1b", "interleaved"] = setting("1f1b", "The order of a pipeline's passes.")
+    sync_batch_norm: bool = setting(False, "Let BatchNorm take its statistics over all processes. Needs GPUs.")
+    process_timeout: float = setting(
+        1800.0, "Seconds that a process waits for the others before the run fails.", at_least=1, at_most=10**6
+    )
+
+    def check(self) -> None:
+        if self.pipeline_stages == 1 and self.pipeline_schedule != "1f1b":
+            raise InputError("--pipeline-schedule has no effect without --pipeline-stages 2 or more.")

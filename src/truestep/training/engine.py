@@ -63,7 +63,7 @@ class Engine:
             raise InputError("gradient_checkpointing needs the model's blocks in an nn.ModuleList or nn.Sequential.")
         self.recomputed_blocks = blocks if self.settings.gradient_checkpointing else []
         clipping = Clipping.from_settings(self.settings, factor_names(model, factors))
-        self._outline = _outline(model) if self.world.size > 1 else None
+        self._outline = _outline(model) if self.world.size > 1 or self.settings.strategy else None
         self.strategy = table.create(Setup(model, blocks, optimizer, self.precision, self.settings, self.world))
         self.optimizer = self.strategy.optimizer
         scale = LossScale(self.settings) if self.precision.needs_loss_scale else None
@@ -210,7 +210,7 @@ class Engine:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with self.world.watched(), ExitStack() as stack:
             if self.settings.fp32_outputs:
                 stack.enter_context(wrapped([(self.model, lambda forward, *a, **k: to_fp32(forward(*a, **k)))]))
             if self.settings.deterministic and not torch.are_deterministic_algorithms_enabled():

@@ -88,7 +88,7 @@ class Updater:
 
     def _split(self, batch: Any, work: Work) -> list[MicroBatch]:
         micro_batches = (
-            MicroBatch(part, work.counts(part), seed_from(self.seed, self.steps, self.world.rank, index))
+            MicroBatch(part, work.counts(part), seed_from(self.seed, self.steps, self.strategy.replica, index))
             for index, part in enumerate(work.split(batch, self.limit))
         )
         return [micro for micro in micro_batches if any(micro.counts.values())]
