@@ -158,3 +158,10 @@ def test_a_spreadsheets_export_is_read_like_the_file(tmp_path, separator):
 def test_words_without_sentences_do_not_pass_for_classification(tmp_path):
     with pytest.raises(InputError, match="an empty line after each sentence"):
         read(tmp_path, "sentence,word,tag\n1,Ada,B-PER\n1,left,O\n2,Bonn,B-LOC\n", "train.csv")
+
+
+@pytest.mark.parametrize(("name", "separator"), [("train.csv", ","), ("train.tsv", "\t")])
+@pytest.mark.parametrize("task", [None, "tokens"])
+def test_a_table_of_equally_long_sentences_is_not_conll(tmp_path, name, separator, task):
+    content = f"text{separator}tags\n" + f"Ada King{separator}B-PER I-PER\n\n" * 9
+    assert read(tmp_path, content, name, task=task) == [[("Ada", "B-PER"), ("King", "I-PER")]] * 9

@@ -7,10 +7,10 @@ import shlex
 from pathlib import Path
 
 import pytest
-import transformers
-
 import tiny
 import tiny_text
+import transformers
+
 from truestep.cli.main import main
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -42,7 +42,12 @@ class Conll:
             return True
         if not self.is_regular or self.width < 2:
             return False
-        if self.separator and (not self.has_gaps or any(" " in row[0].strip() for row in self.sample)):
+        if any(" " in row[-1].strip() for row in self.sample):  # A table with a whole sentence in each row.
+            return False
+        if self.separator:
+            if not self.has_gaps or self._entity_column is None:
+                return False
+        elif self.file.suffix == ".csv" and not self.has_tabs:
             return False
         if self._entity_column is None:
             return expected and self.has_gaps
@@ -110,6 +115,8 @@ class Conll:
     def _split(self, line: str) -> list[str]:
         if self.separator:
             return next(csv.reader([line[:SAMPLE]], delimiter=self.separator, skipinitialspace=True))
+        if self.has_tabs and "\t" in line.strip():
+            return [field.strip(" ") for field in re.split("\t+", line.strip(" \t\n"))]
         # Not `str.split`: a no-break space can be a word, or part of one.
         return re.split(r"[ \t]+", line.strip(" \t\n"))
 
