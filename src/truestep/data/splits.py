@@ -96,7 +96,7 @@ def named(sources: tuple[Source, ...]) -> dict[str, Source]:
         stem = Path(source).name.partition(".")[0] if isinstance(source, str | os.PathLike) else ""
         name = base = re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_") or "dev"
         count = 1
-        while name in by_name:
+        while name in by_name or name == "train":  # result.json counts the training set under that name.
             count += 1
             name = f"{base}_{count}"
         by_name[name] = source

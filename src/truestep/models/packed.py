@@ -75,6 +75,7 @@ class PackedRunner(Runner):
         with (
             call.bound(),
             wrapped(wrappers),
+            self._sparse_embedding_gradient(),
             recomputed(self.recomputed_blocks, call.bound),
             assigned(config, "pad_token_id", config.pad_token_id or 0),
         ):

@@ -59,6 +59,7 @@ class PaddedRunner(Runner):
             wrappers.append(self._loss_head(request.targets, rows_read))
         with (
             wrapped(wrappers),
+            self._sparse_embedding_gradient(),
             recomputed(self.recomputed_blocks),
             assigned(config, "pad_token_id", padding) if hasattr(config, "pad_token_id") else nullcontext(),
             assigned(config, "use_cache", False) if hasattr(config, "use_cache") else nullcontext(),

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from truestep.core.examples import Example, Integers
 from truestep.core.keys import Keys, derive
-from truestep.core.patching import Wrapper, in_mode
+from truestep.core.patching import Wrapper, assigned, in_mode
 from truestep.models.architectures import find_blocks
 from truestep.models.pack import Layout, upload
 from truestep.models.vocabulary import chunked_cross_entropy
@@ -45,6 +45,7 @@ class Runner(ABC):
         self.decoder = model.get_output_embeddings()
         self.chunks_vocabulary = type(self.decoder) is nn.Linear
         self.device: torch.device = model.device
+        self.alone_on_cpu = False  # Libraries that shard or reduce gradients take dense ones only.
         # Weights, a half-precision copy, and for those that train a gradient and AdamW's two moments.
         self._training_bytes = sum(
             weight.numel() * (18 if weight.requires_grad else 6) for weight in model.parameters()
@@ -77,6 +78,14 @@ class Runner(ABC):
         room = (torch.cuda.get_device_properties(self.device).total_memory - self._training_bytes) / 2
         kept_blocks = 2 if self.recomputed_blocks else depth
         return int(np.clip(room / (_BYTES_PER_ACTIVATION * width * kept_blocks), _CPU_TOKENS, 2**16))
+
+    def _sparse_embedding_gradient(self) -> AbstractContextManager[None]:
+        """Where a dense gradient is there to add to, the rows used are added to it, and no second table is filled."""
+        table = self.embeddings
+        if not (self.alone_on_cpu and isinstance(table, nn.Embedding) and table.weight.is_leaf):
+            return nullcontext()
+        tied = getattr(self.decoder, "weight", None) is table.weight
+        return assigned(table, "sparse", tied or table.weight.grad is not None)
 
     def _noise(self, layout: Layout, bound: float, arrange: Callable[[Tensor], Tensor]) -> tuple[nn.Module, Wrapper]:
         def add(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -86,6 +86,8 @@ class Finetuner(ABC):
         train, valid, test, collate = (*self._datasets(), None)[:4]
         self._collate = collate or getattr(train, "collate_fn", None) or default_collate
         model, optimizer, scheduler = self.model_optimizer_lr_scheduler_provider()
+        if optimizer is not None and "optimizer" in self._keywords:
+            raise InputError("optimizer has no effect with your own optimizer; leave it out.")
         owner = self
 
         class Hooked(Trainer):
@@ -100,9 +102,8 @@ class Finetuner(ABC):
             collate_fn=self._collate,
             loss_fn=lambda model, batch: self.run_forward_step(batch, model),
             count=self.count,
-            optimizer=optimizer,
             scheduler=scheduler,
-            **self._keywords,
+            **self._keywords | ({} if optimizer is None else {"optimizer": optimizer}),
         )
 
     def _metrics(self, dataset: Any) -> dict[str, float]:

@@ -19,6 +19,7 @@ from truestep.runs.folder import RunFolder
 from truestep.runs.log import MetricsLog
 from truestep.runs.progress import ProgressDisplay
 from truestep.runs.trackers import tracker
+from truestep.training.allocator import freed_memory_kept
 from truestep.training.engine import Engine
 from truestep.training.keeper import DiskKeeper, MemoryKeeper
 from truestep.training.selection import Scores, Selection, log_line
@@ -92,7 +93,11 @@ class Loop:
         steps = range(self.state.step, self.state.step if self.finished else last)
         self._notify("on_start")
         try:
-            with self._interruption.deferred(), in_mode(self.engine.model, training=True):
+            with (
+                self._interruption.deferred(),
+                in_mode(self.engine.model, training=True),
+                freed_memory_kept(self.engine.device),
+            ):
                 for batch, work in self.course.batches(steps):
                     signal = self._update(batch, work)
                     self._evaluate_and_save(pausing=bool(signal) or self.state.step == self.settings.stop_after)

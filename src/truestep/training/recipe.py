@@ -38,7 +38,8 @@ class Recipe:
         new_weights: Collection[str] = (),
     ) -> None:
         self.task, self.settings = task, settings
-        device = join(settings).device
+        world = join(settings)
+        device = world.device
         self.lora = None
         if settings.lora_rank is not None:
             self.lora = Lora(
@@ -53,6 +54,7 @@ class Recipe:
             recompute=settings.gradient_checkpointing,
             deterministic=settings.deterministic,
         )
+        self.runner.alone_on_cpu = device.type == "cpu" and world.size == 1
         with dropout_rate(model, settings.dropout):
             if settings.method == "rdrop" and not has_dropout(model):
                 warn("the model's dropout is 0, so R-Drop's two passes are the same and its term is 0. Set --dropout.")

@@ -59,12 +59,14 @@ class Trainer:
         collate_fn: Collate | None = None,
         loss_fn: LossFunction | None = None,
         count: CountFunction | None = None,
-        optimizer: Optimizer | OptimizerFactory | None = None,
+        optimizer: str | Optimizer | OptimizerFactory | None = None,
         scheduler: Scheduler | None = None,
         compute_metrics: Callable[..., dict[str, float]] | None = None,
         callbacks: Sequence[Callback] = (),
         **settings: Any,
     ) -> None:
+        if isinstance(optimizer, str):  # The commands' setting of the same name.
+            settings, optimizer = settings | {"optimizer": optimizer}, None
         self.settings = TrainerSettings.parse(settings)
         self.model, self.tokenizer, self.compute_metrics = model, tokenizer, compute_metrics
         self.train_dataset, self.test_dataset = train_dataset, test_dataset

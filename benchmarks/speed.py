@@ -1,0 +1,153 @@
+"""Time per update and peak memory, beside transformers' Trainer and others. docs/performance.md has the method."""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+from tools import TOOLS, Training
+from torch.utils.flop_counter import FlopCounterMode
+from workloads import ON_CPU, ON_GPU
+
+from truestep.data.plan import BatchPlan
+
+
+class Finished(Exception):
+    pass
+
+
+class Turns:
+    """In a tool's process: stops after every few updates until it is this tool's turn again."""
+
+    def __init__(self, pipe, options, counts_operations):
+        self.pipe, self.options, self.counts_operations = pipe, options, counts_operations
+        self.updates, self.started, self.counter = 0, 0.0, None
+
+    def after_update(self):
+        self.updates += 1
+        if self.counter:
+            self.counter.__exit__(None, None, None)
+            self.pipe.send(self.counter.get_total_flops())
+            raise Finished
+        timed = self.updates - self.options.warmup
+        if timed < 0 or timed % self.options.updates:
+            return
+        if self.options.gpu:
+            torch.cuda.synchronize()
+        self.pipe.send(((time.perf_counter() - self.started) / self.options.updates, peak_memory(self.options.gpu)))
+        if not self.pipe.recv():
+            if not self.counts_operations:
+                raise Finished
+            in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+            self.counter = FlopCounterMode(display=False, custom_mapping=in_place).__enter__()
+        self.started = time.perf_counter()
+
+
+def peak_memory(gpu):
+    if gpu:
+        return torch.cuda.max_memory_allocated()
+    if (status := Path("/proc/self/status")).exists():  # Unlike getrusage, this leaves out the parent's peak.
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def run_tool(tool, workload, rows, options, pipe):
+    training = Training(workload.batch_size, "cuda" if options.gpu else "cpu", lora_rank=workload.lora_rank)
+    with contextlib.suppress(Finished), contextlib.redirect_stderr(io.StringIO()):
+        TOOLS[tool][1](workload.load_model(), rows, training, Turns(pipe, options, tool == "truestep").after_update)
+
+
+def grouped_batches(rows, workload, options):
+    """Batches of the Trainer's own sampler over the whole data set, such that each round has short and long ones."""
+    from transformers.trainer_pt_utils import LengthGroupedSampler
+
+    torch.manual_seed(0)
+    lengths, size = [len(row["input_ids"]) for row in rows], workload.batch_size
+    order = list(LengthGroupedSampler(size, lengths=lengths))
+    batches = [order[start : start + size] for start in range(0, len(order) - size + 1, size)]
+    batches.sort(key=lambda batch: max(lengths[row] for row in batch))
+    spread = [batches[int((place + 0.5) / options.updates * len(batches))] for place in range(options.updates)]
+    return (spread * options.warmup)[: options.warmup] + spread * options.rounds
+
+
+def measure(workload, options):
+    """Each tool's median time and peak memory, and the operations in one of truestep's updates."""
+    rows, size, count = workload.rows(), workload.batch_size, options.warmup + options.updates * options.rounds + 1
+    sample = [
+        rows[row] for row in torch.randint(len(rows), (count * size,), generator=torch.Generator().manual_seed(0))
+    ]
+    # truestep always shuffles, so the others get the order that it will take.
+    batches = [[sample[row] for row in BatchPlan(len(sample), size, 0).rows(step)] for step in range(count)]
+    data = {tool: [row for batch in batches for row in batch] for tool in workload.peers} | {"truestep": sample}
+    if "grouped" in data:
+        data["grouped"] = [rows[row] for batch in grouped_batches(rows, workload, options) for row in batch]
+
+    context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
+    for tool in ("truestep", *workload.peers):
+        pipes[tool], theirs = context.Pipe()
+        workers.append(
+            context.Process(target=run_tool, args=(tool, workload, data[tool], options, theirs), daemon=True)
+        )
+        workers[-1].start()
+        theirs.close()
+    for pipe in pipes.values():
+        pipe.recv()
+    rounds = {tool: [] for tool in pipes}
+    for _ in range(options.rounds):
+        for tool, pipe in pipes.items():
+            pipe.send(True)
+            rounds[tool].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    tokens = [sum(len(row["input_ids"]) for row in batch) for batch in batches]
+    operations = pipes["truestep"].recv() / tokens[-1] * statistics.mean(tokens[options.warmup : -1])
+    for worker in workers:
+        worker.join()
+    return rounds, operations
+
+
+def matmul_rate(gpu):
+    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if gpu else (2048, {})
+    a, b, out = torch.randn(3, size, size, **options)
+    seconds = []
+    for _ in range(10):
+        started = time.perf_counter()
+        torch.mm(a, b, out=out)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(ON_CPU)}; with --gpu, {', '.join(ON_GPU)}")
+    parser.add_argument("--gpu", action="store_true", help="bf16 on CUDA, with made-up rows and no downloads")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--updates", type=int, help="in a round: 3, or 20 with --gpu")
+    options = parser.parse_args()
+    options.warmup, options.updates = 10 if options.gpu else 1, options.updates or (20 if options.gpu else 3)
+    workloads, rate = ON_GPU if options.gpu else ON_CPU, matmul_rate(options.gpu)
+    where = torch.cuda.get_device_name() + ", bf16" if options.gpu else f"{torch.get_num_threads()} CPU threads, fp32"
+    print(f"{where}; matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
+    print("| work | tool | ms per update | speed (range over rounds) | peak MB | memory | share of matmul rate |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for workload in (workloads[name] for name in options.workloads or workloads):
+        rounds, operations = measure(workload, options)
+        for tool, results in rounds.items():
+            seconds, memory = statistics.median(seconds for seconds, _ in results), results[-1][1]
+            speeds = [base / own for (base, _), (own, _) in zip(rounds["trainer"], results, strict=True)]
+            print(
+                f"| {workload.title if tool == 'truestep' else ''} | {TOOLS[tool][0]} | {seconds * 1000:,.1f} "
+                f"| {statistics.median(speeds):.2f}x ({min(speeds):.2f} to {max(speeds):.2f}) | {memory / 1e6:,.0f} "
+                f"| {memory / rounds['trainer'][-1][1]:.2f} | {operations / seconds / rate:.0%} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,157 @@
+"""One epoch of training with each tool, as its documentation would have it. `after_update` follows each update."""
+
+import logging
+import sys
+import tempfile
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch.utils.data import DataLoader
+from workloads import pad
+
+# accelerate imports DeepSpeed wherever it is installed, which would count against the peers' memory.
+sys.modules["deepspeed"] = None
+
+
+@dataclass(frozen=True)
+class Training:
+    """Unless told otherwise, all tools use AdamW at 5e-5 and clip the norm at 1."""
+
+    batch_size: int
+    device: str = "cpu"
+    micro_batch_size: int | None = None
+    optimizer: str = "adamw"
+    lr: float = 5e-5
+    clip: float = 1.0
+    lora_rank: int | None = None
+
+    @property
+    def bf16(self):
+        return self.device == "cuda"
+
+    @property
+    def micro(self):
+        return self.micro_batch_size or self.batch_size
+
+    def make_optimizer(self, model):
+        return (torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.SGD)(
+            model.parameters(), self.lr, weight_decay=0
+        )
+
+
+def truestep(model, rows, training, after_update):
+    import truestep
+
+    class Follow(truestep.Callback):
+        def on_update(self, run, update):
+            after_update()
+
+    truestep.Trainer(
+        model,
+        rows,
+        collate_fn=pad,
+        callbacks=[Follow()],
+        epochs=1,
+        batch_size=training.batch_size,
+        micro_batch_size=training.micro_batch_size,
+        device=training.device,
+        precision="bf16" if training.bf16 else "fp32",
+        optimizer=training.optimizer,
+        lr=training.lr,
+        weight_decay=0,
+        warmup=0,
+        lora_rank=training.lora_rank,
+        **({"clip_limit": training.clip} if training.clip else {"clip": "none"}),
+    ).train()
+
+
+def trainer(model, rows, training, after_update):
+    import transformers
+
+    class Follow(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            after_update()
+
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(rows)
+
+    if training.lora_rank:
+        import peft
+
+        rank = training.lora_rank
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            num_train_epochs=1,
+            per_device_train_batch_size=training.micro,
+            gradient_accumulation_steps=training.batch_size // training.micro,
+            use_cpu=training.device == "cpu",
+            bf16=training.bf16,
+            learning_rate=training.lr,
+            max_grad_norm=training.clip,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **({"optim": "sgd"} if training.optimizer == "sgd" else {}),
+        )
+        fitter = InOrder(model, arguments, data_collator=pad, train_dataset=rows, callbacks=[Follow()])
+        fitter.remove_callback(transformers.PrinterCallback)
+        fitter.train()
+
+
+def lightning(model, rows, training, after_update):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model.train()
+
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def on_train_batch_end(self, *_):
+            after_update()
+
+        def configure_optimizers(self):
+            return training.make_optimizer(self)
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    lightning.Trainer(
+        accelerator=training.device,
+        precision="bf16-mixed" if training.bf16 else 32,
+        max_epochs=1,
+        accumulate_grad_batches=training.batch_size // training.micro,
+        gradient_clip_val=training.clip,
+        barebones=True,
+    ).fit(Module(), DataLoader(rows, training.micro, collate_fn=pad))
+
+
+def loop(model, rows, training, after_update):
+    optimizer = training.make_optimizer(model.to(training.device).train())
+    for start in range(0, len(rows), training.batch_size):
+        micro_batches = DataLoader(rows[start : start + training.batch_size], training.micro, collate_fn=pad)
+        for batch in micro_batches:
+            with torch.autocast(training.device, torch.bfloat16, enabled=training.bf16):
+                loss = model(**{name: value.to(training.device) for name, value in batch.items()}).loss
+            (loss / len(micro_batches)).backward()
+        if training.clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), training.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        after_update()
+
+
+TOOLS = {
+    "truestep": ("truestep", truestep),
+    "trainer": ("Trainer", trainer),
+    "grouped": ("Trainer, grouped by length", trainer),
+    "lightning": ("Lightning", lightning),
+    "loop": ("plain PyTorch loop", loop),
+}

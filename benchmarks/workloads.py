@@ -1,0 +1,114 @@
+"""The models and tokenised rows of the speed benchmark."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from truestep.core.examples import Record, Schema
+from truestep.data.encode import encode
+from truestep.data.settings import DataSettings
+from truestep.data.splits import load_splits
+
+IGNORED = -100
+DISTILBERT = "distilbert/distilbert-base-uncased"
+HEADS = {"causal": "AutoModelForCausalLM", "chat": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    model: str  # A name on the hub or, for made-up rows, a model type whose default config is built.
+    data: str
+    batch_size: int
+    peers: tuple[str, ...] = ("trainer",)
+    made_up: bool = False
+    lora_rank: int | None = None
+
+    def load_model(self):
+        torch.manual_seed(0)
+        auto = getattr(transformers, HEADS.get(self.data, "AutoModelForSequenceClassification"))
+        if self.made_up:
+            return auto.from_config(transformers.AutoConfig.for_model(self.model))
+        return auto.from_pretrained(self.model, dtype=torch.float32)
+
+    def rows(self):
+        """Dicts of `input_ids` and `labels`, which every tool gets alike."""
+        rng = np.random.default_rng(0)
+        if self.data in ("masked", "causal"):
+            ids = rng.integers(1000, 30000, 2**20) if self.made_up else self._corpus()
+            blocks = np.reshape(ids[: len(ids) // 128 * 128], (-1, 128))
+            hidden = rng.random(blocks.shape) < (0.15 if self.data == "masked" else 0)
+            labels = np.where(hidden, blocks, IGNORED) if self.data == "masked" else blocks
+            pairs = zip(np.where(hidden, 103, blocks).tolist(), labels.tolist(), strict=True)  # 103 is BERT's [MASK].
+        elif self.made_up:
+            lengths = np.clip(rng.normal(53, 13.5, 200 * self.batch_size), 19, 103).astype(int)  # As in MRPC.
+            pairs = ((rng.integers(1000, 30000, length).tolist(), int(length % 2)) for length in lengths)
+        else:
+            pairs = self._chats() if self.data == "chat" else self._glue()
+        return [{"input_ids": ids, "labels": labels} for ids, labels in pairs]
+
+    def _tokenizer(self):
+        return transformers.AutoTokenizer.from_pretrained(self.model)
+
+    def _corpus(self):
+        text = data_folder().joinpath("wikitext2", "wiki.valid.raw").read_text(encoding="utf-8")
+        return self._tokenizer()(text, verbose=False)["input_ids"]
+
+    def _glue(self):
+        folder = data_folder() / "glue" / {"mrpc": "MRPC", "sst2": "SST-2"}[self.data]
+        records = load_splits(DataSettings(glue=self.data, data=folder), seed=0).train
+        for example in encode(records, Schema("classification", max_length=128), self._tokenizer()):
+            yield example.sequences[0].ids.tolist(), int(example.target)
+
+    def _chats(self):
+        lines = map(json.loads, data_folder().joinpath("gsm8k", "test.jsonl").read_text(encoding="utf-8").splitlines())
+        records = [Record((line["question"], line["answer"]), ("user", "assistant")) for line in lines]
+        for example in encode(records, Schema("chat", max_length=512), self._tokenizer()):
+            ids, _, read = example.sequences[0]
+            ids = np.append(ids[: read[-1] + 1], example.target[-1])
+            labels = np.full(len(ids), IGNORED)
+            labels[read + 1] = example.target
+            yield ids.tolist(), labels.tolist()
+
+
+def data_folder():
+    if "TRUESTEP_DATA" not in os.environ:
+        raise SystemExit("Set TRUESTEP_DATA to the folder with glue/, wikitext2/ and gsm8k/. See docs/performance.md.")
+    return Path(os.environ["TRUESTEP_DATA"])
+
+
+def pad(rows):
+    """To the longest row of the batch, as transformers' collators do."""
+
+    def padded(values, fill):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(value) for value in values], True, fill)
+
+    ids, labels = [row["input_ids"] for row in rows], [row["labels"] for row in rows]
+    return {
+        "input_ids": padded(ids, 0),
+        "attention_mask": padded([[1] * len(row) for row in ids], 0),
+        "labels": padded(labels, IGNORED) if isinstance(labels[0], list) else torch.tensor(labels),
+    }
+
+
+ALL_PEERS = ("trainer", "grouped", "lightning", "loop")
+ON_CPU = {
+    "mrpc": Workload("DistilBERT, MRPC, batch 32", DISTILBERT, "mrpc", 32, ALL_PEERS),
+    "sst2": Workload("DistilBERT, SST-2, batch 32", DISTILBERT, "sst2", 32, ALL_PEERS),
+    "masked": Workload("DistilBERT, masked LM, 16 x 128", DISTILBERT, "masked", 16),
+    "causal": Workload("distilgpt2, causal LM, 16 x 128", "distilbert/distilgpt2", "causal", 16),
+    "chat": Workload(
+        "SmolLM2-135M, LoRA, GSM8K, batch 8", "HuggingFaceTB/SmolLM2-135M-Instruct", "chat", 8, lora_rank=8
+    ),
+}
+ON_GPU = {
+    "distilbert": Workload("DistilBERT, batch 32", "distilbert", "mrpc", 32, ("trainer", "grouped"), made_up=True),
+    "bert": Workload("BERT-base, batch 512", "bert", "mrpc", 512, ("trainer", "grouped"), made_up=True),
+    "masked": Workload("BERT-base, masked LM, 256 x 128", "bert", "masked", 256, made_up=True),
+    "causal": Workload("GPT-2, causal LM, 128 x 128", "gpt2", "causal", 128, made_up=True),
+}
