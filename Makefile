@@ -1,0 +1,51 @@
+# Each target sets up what it needs in $(VENV). The two GPU targets download nothing: they use $(PYTHON) as it is.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint format reference bench test-gpu bench-gpu test-horovod
+
+demo: $(VENV)/.base
+	$(BIN)/truestep demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not gpu and not horovod"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+reference: $(VENV)/.base
+	$(BIN)/python docs/generate.py
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/exactness.py
+
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device')"
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -m gpu
+
+bench-gpu:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --gpu
+
+test-horovod: $(VENV)/.dev
+	. $(BIN)/activate && sh tests/strategies/build_horovod.sh $(VENV)/horovod
+	PYTHONPATH=$(abspath $(VENV))/horovod $(BIN)/pytest -q -m horovod
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
