@@ -133,7 +133,7 @@ def _message(item: Cell, number: int) -> Message:
         raise InputError(f"message {number} has the role {quote(name)}; use one of {listing(KNOWN_ROLES)}.")
     content = item.get("content") or item.get("value") or item.get("text") or ""
     parts = [content] if isinstance(content, str) else content if isinstance(content, list) else [None]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f"message {number} holds something other than text.")
     return role, "".join(texts)

@@ -120,7 +120,7 @@ def load_corpus(settings: CorpusSettings, schema: Schema, tokenizer: Any, seed: 
     """Read all corpora that the settings name."""
 
     def find(sources: Sequence[Source]) -> Documents:
-        return Documents(sources, *settings.text, encoding=settings.encoding)
+        return Documents(sources, next(iter(settings.text), None), settings.encoding)
 
     # All are found first, so that a wrong name shows before a long wait.
     training, testing = find(settings.train), None if settings.test is None else find([settings.test])
@@ -129,7 +129,7 @@ def load_corpus(settings: CorpusSettings, schema: Schema, tokenizer: Any, seed: 
         raise InputError("--text names a table's column, and all of these files are plain text; leave it out.")
 
     evals: dict[str, Examples] = {name: read_corpus(found, schema, tokenizer) for name, found in evaluation.items()}
-    test = testing and read_corpus(testing, schema, tokenizer)
+    test = None if testing is None else read_corpus(testing, schema, tokenizer)
     corpus = read_corpus(training, schema, tokenizer)
     if evals or settings.holdout == 0:
         return CorpusSplits(corpus, evals, test)

@@ -57,13 +57,13 @@ def _tokens(reading: Reading, model: str) -> dict[str, Any]:
     examples = encode(reading.records, replace(reading.schema, max_length=limit), tokenizer, name=reading.name)
     first = [tokenizer.convert_ids_to_tokens(sequence.ids.tolist()) for sequence in examples[0].sequences]
     summary = {"mean": round(float(examples.lengths.mean()), 1), "most": int(examples.lengths.max()), "first": first}
-    if examples[0].sequences[0].read is not None:
+    if reads := [sequence.read for sequence in examples[0].sequences if sequence.read is not None]:
         # In chat, a position predicts the token after it. In tagging, it is the word's own first token.
         shift = int(reading.schema.task == "chat")
-        summary["trained"] = [(sequence.read + shift).tolist() for sequence in examples[0].sequences]
+        summary["trained"] = positions = [(read + shift).tolist() for read in reads]
         summary["marked"] = [
             _marked(sequence.ids.tolist(), trained, tokenizer, joined=bool(shift))
-            for sequence, trained in zip(examples[0].sequences, summary["trained"], strict=True)
+            for sequence, trained in zip(examples[0].sequences, positions, strict=True)
         ]
     return summary
 
