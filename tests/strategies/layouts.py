@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import tiny
 import torch
 import transformers
@@ -48,6 +49,14 @@ class Outcome(NamedTuple):
         weights = {k: v for path in Path(out, "model").glob("*.safetensors") for k, v in load_file(path).items()}
         metrics = json.loads(Path(out, "result.json").read_text())["metrics"]
         return cls(weights, metrics, [line for line in lines if "grad_norm" in line])
+
+
+def check(outcome, expected, start):
+    assert distance(outcome.weights, expected.weights, start.weights) < 1e-4
+    assert outcome.metrics == pytest.approx(expected.metrics, rel=1e-4)
+    for update, alone in zip(outcome.updates, expected.updates, strict=True):
+        assert update | {"seconds": 0} == pytest.approx(alone | {"seconds": 0}, rel=1e-3)
+    return outcome
 
 
 def run_job(job, **settings):

@@ -1,7 +1,7 @@
 """Whole runs on every layout end where one process does."""
 
 import pytest
-from strategies.layouts import LAYOUTS, Outcome, distance, run_job
+from strategies.layouts import LAYOUTS, Outcome, check, run_job
 
 
 @pytest.fixture
@@ -12,14 +12,6 @@ def compare(pool, inputs, tmp_path):
         return check(Outcome.read(tmp_path / "run"), inputs.alone(name, **changes), inputs.alone(name, epochs=0))
 
     return compare
-
-
-def check(outcome, expected, start):
-    assert distance(outcome.weights, expected.weights, start.weights) < 1e-4
-    assert outcome.metrics == pytest.approx(expected.metrics, rel=1e-4)
-    for update, alone in zip(outcome.updates, expected.updates, strict=True):
-        assert update | {"seconds": 0} == pytest.approx(alone | {"seconds": 0}, rel=1e-3)
-    return outcome
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

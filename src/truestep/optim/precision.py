@@ -59,7 +59,9 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, without: Container[nn.Mod
         for name, master in module._parameters.items()
         if master is not None and master.is_floating_point()
     ]
-    copies: dict[Tensor, Any] = {master: master.to(dtype) for master in {master for _, _, master in places}}
+    # In the model's order: it decides the order in which gradients arrive, which DeepSpeed needs alike everywhere.
+    masters = dict.fromkeys(master for _, _, master in places)
+    copies: dict[Tensor, Any] = {master: master.to(dtype) for master in masters}
     try:
         for parameters, name, master in places:
             parameters[name] = copies[master]

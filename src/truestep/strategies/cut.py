@@ -35,12 +35,14 @@ class Cut:
             for module in (module for block in blocks[start:stop] for module in block.modules()):
                 self.stages_of[module].add(stage)
         inside, stage = set(self.stages_of), 0
+        # Some of transformers' models define their head before their body.
+        body = {model, *getattr(model, "base_model", model).modules()}
         self.outside: dict[nn.Module, str] = {}
         for name, module in model.named_modules():
             if module in inside:
                 stage = self.last
             else:
-                self.stages_of[module].add(stage)
+                self.stages_of[module].add(stage if module in body else self.last)
                 self.outside[module] = name
         self.stages_of_weight: dict[Tensor, set[int]] = defaultdict(set)
         for module, own in self.stages_of.items():

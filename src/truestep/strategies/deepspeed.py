@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
@@ -53,7 +54,7 @@ class DeepSpeed(Sharded):
 
     def place(self, setup: Setup) -> None:
         for parameter in self.model.parameters():
-            parameter.data = parameter.data.contiguous()
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         super().place(setup)
         self._weights = dict(self.model.named_parameters())
         self._shapes = {name: tuple(weight.shape) for name, weight in self._weights.items()}
@@ -245,6 +246,7 @@ def _import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     library: Any = require("deepspeed", "deepspeed")
     logging.getLogger("DeepSpeed").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's own calls.
     # Else it compiles this on the CPU, which takes a minute and leaves a lock that hangs the next start if cut short.
     library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return library

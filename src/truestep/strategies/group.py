@@ -32,6 +32,7 @@ class TorchWorld(World):
         super().__init__(device)
         self.rank, self.size, self.companions = place.rank, place.size, companions
         self.timeout = timedelta(seconds=seconds)
+        os.environ.setdefault("RANK", str(self.rank))  # Messages go by it.
         self._groups: dict[tuple[int, ...], Any] = {}
         if device.type == "cuda":
             torch.cuda.set_device(device)

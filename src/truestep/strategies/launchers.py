@@ -36,6 +36,10 @@ def current_place(settings: HardwareSettings) -> Place | None:
         place = _read("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE")
     elif {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         place = _read("torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+    elif (dist := sys.modules.get("torch.distributed")) and dist.is_available() and dist.is_initialized():
+        # A group that the user's script has made, with each process's GPU already chosen.
+        local_rank = sys.modules["torch"].cuda.current_device() if dist.get_backend() == "nccl" else 0
+        place = Place("torchrun", dist.get_rank(), dist.get_world_size(), local_rank, local_rank + 1)
     else:
         return None
     return place if place.size > 1 or settings.strategy else None
