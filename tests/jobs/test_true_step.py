@@ -45,7 +45,7 @@ def scores(model, tokenizer, rows, task):
         )
         return torch.nn.utils.rnn.pad_sequence([model(**one).logits[:, 0] for one in inputs], True, -1e4)
     texts = [[row[column] for row in rows] for column in ("text", "text_pair") if column in rows[0]]
-    return model(**tokenizer(*texts, padding=True, return_tensors="pt")).logits
+    return model(**tokenizer(*texts, padding=True, truncation=True, return_tensors="pt")).logits
 
 
 def task_loss(logits, rows, task, weight=None):

@@ -6,10 +6,12 @@ from typing import Any
 
 from truestep.core.callbacks import Callback
 from truestep.core.examples import Examples, Record, Schema
+from truestep.data.chat_template import ChatTemplate
 from truestep.data.encode import encode
 from truestep.data.splits import load_splits
 from truestep.jobs.fit import Material, fit
 from truestep.jobs.settings import CompressSettings, FinetuneSettings
+from truestep.models.generation import stop_tokens
 from truestep.models.loading import Pretrained
 from truestep.objectives.table import TASKS
 from truestep.strategies.world import join
@@ -23,10 +25,14 @@ def finetune(settings: FinetuneSettings, callbacks: Sequence[Callback] = ()) -> 
 def prepare(settings: FinetuneSettings | CompressSettings, pretrained: Pretrained) -> Material:
     schema, data = join(settings).on_main(lambda: _read(settings, pretrained))
     task = TASKS[schema.task](schema)
+    loaded, tokenizer = pretrained.load(task, seed=settings.seed, dropout=settings.dropout), pretrained.tokenizer
+    if schema.task == "chat":  # So that stock `generate`, too, stops where a turn ends.
+        end = ChatTemplate(tokenizer).end_of_turn
+        loaded.model.generation_config.eos_token_id = stop_tokens(loaded.model, tokenizer, end)
     return Material(
         task=task,
-        loaded=pretrained.load(task, seed=settings.seed, dropout=settings.dropout),
-        tokenizer=pretrained.tokenizer,
+        loaded=loaded,
+        tokenizer=tokenizer,
         resolved={"text": schema.text, "label": schema.label, "choices": schema.choices, "task": schema.task},
         **data,
     )

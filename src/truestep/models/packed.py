@@ -111,7 +111,9 @@ class _Call:
             yield
 
     def feed(self, forward: Callable[..., Any], *_: Any, **__: Any) -> Any:
-        return forward(**self.pack.inputs, use_cache=False, return_dict=True, packed=self)
+        # Nothing reads the mask, but without one GPT-2 searches the input for padding, which makes the host wait.
+        mask = torch.ones_like(self.pack.inputs["input_ids"])
+        return forward(**self.pack.inputs, attention_mask=mask, use_cache=False, return_dict=True, packed=self)
 
     def select(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
