@@ -28,12 +28,12 @@ class _Piece(NamedTuple):
     """The elements of one parameter that this process steps, and where they lie in the optimizer's flat tensor."""
 
     start: int
-    count: int
+    size: int
     flat: Tensor
     offset: int
 
     def within(self, flat: Tensor) -> Tensor:
-        return flat.detach().narrow(0, self.offset, self.count)
+        return flat.detach().narrow(0, self.offset, self.size)
 
 
 class _Caller(nn.Module):
@@ -127,7 +127,7 @@ class DeepSpeed(Sharded):
 
     def _all_gradients(self) -> dict[str, Tensor]:
         pieces = self._pieces.items()
-        return {name: self._gradient(self.parameters[name]).detach().view(-1)[: piece.count] for name, piece in pieces}
+        return {name: self._gradient(self.parameters[name]).detach().view(-1)[: piece.size] for name, piece in pieces}
 
     def _restore_idle(self, *_: Any) -> None:
         for weights, before in self._idle:
@@ -137,7 +137,7 @@ class DeepSpeed(Sharded):
         return self.parameters[name]
 
     def own_slice(self, name: str, whole: Tensor) -> Tensor:
-        return whole.reshape(-1).narrow(0, self._pieces[name].start, self._pieces[name].count)
+        return whole.reshape(-1).narrow(0, self._pieces[name].start, self._pieces[name].size)
 
     def apply(self) -> None:
         self._step()

@@ -38,7 +38,7 @@ class HorovodWorld(World):
 
     def gather(self, value: Value) -> list[Value]:
         with self.watched():
-            return self.hvd.allgather_object(value)
+            return self.hvd.allgather_object(value, name="gather")  # Else the value's type names the call.
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         overwrite(tensors, partial(self.hvd.broadcast_, root_rank=source), self.device)
