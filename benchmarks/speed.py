@@ -88,7 +88,9 @@ def measure(workload, options):
     if "grouped" in data:
         data["grouped"] = [rows[row] for batch in grouped_batches(rows, workload, options) for row in batch]
 
-    context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
+    # On a CPU each process must import for itself, since its libraries count toward its memory.
+    context, pipes, workers = multiprocessing.get_context("forkserver" if options.gpu else "spawn"), {}, []
+    context.set_forkserver_preload(["transformers.trainer", "truestep.training.trainer"])
     for tool in ("truestep", *workload.peers):
         pipes[tool], theirs = context.Pipe()
         workers.append(

@@ -69,6 +69,7 @@ def test_the_run_folder_and_its_config_repeat_the_run(finetune, command, tmp_pat
         ("--batch-size -1", "--batch-size must be at least 1"),
         ("--batch-size 1.5", "whole number"),
         ("--batchsize 8", "Did you mean --batch-size?"),
+        ("--learning-rate 1", "Did you mean --lr?"),
         ("--lr nan", "--lr must be a number"),
         ("--epochs 1 --steps 2", "give one of them"),
         ("--max-length 999", "more than the 66 tokens"),
@@ -108,3 +109,9 @@ def test_a_run_that_diverges_logs_its_skips_and_ends_with_status_1(finetune, com
     assert "steps 2 to 11" in errors
     assert [(line["skipped"], line["loss"]) for line in updates[1:]] == [(True, None)] * 10
     assert not (tmp_path / "run/result.json").exists()
+
+
+@pytest.mark.parametrize("ending", [["--steps=1"], ["--steps=6", "--holdout=0"]])
+def test_a_short_run_that_diverges_saves_no_model(ending, finetune, command, tmp_path):
+    assert command(*finetune, "--out=run", "--lr=1e30", "--warmup=0", *ending)[0] == 1
+    assert not (tmp_path / "run/model").exists()

@@ -114,7 +114,7 @@ def test_sigkill(calm, during_save, tmp_path):
     process.join()
     assert process.exitcode == -signal.SIGKILL
     with (tmp_path / "metrics.jsonl").open("a") as log:
-        log.write('{"step": 9, "lo')
+        log.write('\0\0\0\n{"step": 9, "lo')
     assert_resumes(calm, tmp_path, 6)
 
 
@@ -174,8 +174,9 @@ def test_two_live_runs_cannot_share_a_folder(settings):
 def test_overwrite_removes_only_what_truestep_wrote(settings):
     out = settings["out"]
     truestep.finetune(lora_rank=2, **settings)
-    mine = [out / "notes.txt", out / "model/LICENSE", out / "checkpoints/step-12/notes.txt"]
+    mine = [out / "notes.txt", out / "model/LICENSE", out / "checkpoints/step-12/notes.txt", out / "wandb/mine.txt"]
     for path in mine:
+        path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
     with pytest.raises(truestep.InputError, match="already holds a run"):
         truestep.finetune(**settings)
@@ -185,7 +186,7 @@ def test_overwrite_removes_only_what_truestep_wrote(settings):
         truestep.finetune(overwrite=True, **settings | {"model": out / "model"})
     assert (out / "result.json").exists()
     truestep.finetune(overwrite=True, stop_after=1, **settings)
-    assert sum(path.read_bytes() == b"mine" for path in out.rglob("*") if path.is_file()) == 3
+    assert sum(path.read_bytes() == b"mine" for path in out.rglob("*") if path.is_file()) == 4
     assert [path.name for path in (out / "model").iterdir()] == ["LICENSE"]
     assert not any((out / name).exists() for name in ("adapter", "result.json", "checkpoints/step-12"))
 

@@ -89,5 +89,7 @@ def test_compute_metrics_takes_names_and_ignored_labels_and_refuses_a_mismatch()
         of_classes(list("abb"), list("abc"))
     )
     assert truestep.compute_metrics(np.eye(3)[[[0, 1], [2, 2]]], [[0, 2], [2, -100]])["accuracy"] == 2 / 3
+    assert truestep.compute_metrics([0.1, 0.9, 0.2, 0.8], [0, 1, 0, 1])["accuracy"] == 1
+    assert truestep.compute_metrics([-2.5, 0.2], [0, 1])["accuracy"] == 1
     with pytest.raises(truestep.InputError, match="shape"):
         truestep.compute_metrics([0, 1, 1], [0, 1])

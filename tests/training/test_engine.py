@@ -360,3 +360,38 @@ def test_the_loader_reshuffles_and_does_not_depend_on_workers():
 def test_refusals(act, message):
     with pytest.raises(truestep.InputError, match=message):
         act()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_thawed_layers_and_weights_outside_the_model_train_as_in_plain_pytorch(precision):
+    def train(with_engine):
+        model, temperature = network(), nn.Parameter(torch.ones(()))
+        model[0].requires_grad_(False)
+        optimizer = torch.optim.SGD([*model.parameters(), temperature], 0.1)
+        engine = truestep.Engine(model, optimizer, precision=precision, clip="none", micro_batch_size=8, device="cpu")
+        model[0].requires_grad_(True)
+
+        def loss(model, batch):
+            return F.cross_entropy(model(batch[0]) * temperature, batch[1])
+
+        for _ in range(3):
+            if with_engine:
+                engine.step(data(), loss)
+            else:
+                optimizer.zero_grad()
+                loss(model, data()).backward()
+                optimizer.step()
+        return plain.snapshot(model) | {"temperature": temperature.detach()}
+
+    start = plain.snapshot(network()) | {"temperature": torch.ones(())}
+    assert plain.update_error(start, train(True), train(False)) < (1e-4 if precision == "fp32" else 1e-2)
+
+
+def test_a_loader_made_for_each_epoch_gives_whole_epochs_in_new_orders():
+    engine, rows, orders = engine_for(network()), torch.utils.data.TensorDataset(*data(), torch.arange(27)), []
+    for _ in range(3):
+        orders.append(
+            [row for batch in engine.loader(rows, 8) if engine.step(batch, cross_entropy) for row in batch[2].tolist()]
+        )
+    assert all(sorted(order) == list(range(27)) for order in orders)
+    assert len(set(map(tuple, orders))) == 3

@@ -255,3 +255,104 @@ def test_the_examples_run_and_learn(example, saved_model, tmp_path, monkeypatch,
     )
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{example}.py"))
     assert float(capsys.readouterr().out.split()[-1]) >= 0.9
+
+
+class OwnLoss(Net):
+    """Its loss is a hundred more than anybody else's."""
+
+    def forward(self, features, targets=None):
+        logits = self.layers(features)
+        return logits, None if targets is None else 100 + F.cross_entropy(logits, targets)
+
+
+@pytest.mark.parametrize("data", [points(), [{"features": x, "y": y} for x, y in points()]])
+def test_a_models_own_loss_is_used(data):
+    assert truestep.train_model(OwnLoss(), data, steps=1)[0]["loss"] > 100
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_causal_model_predicts_the_next_token_however_its_labels_come(wrapped):
+    model = tiny.model("llama", transformers.AutoModelForCausalLM)
+    ids = torch.randint(5, 99, (6, 9), generator=torch.Generator().manual_seed(0))
+    expected, data = model(ids, labels=ids).loss.item(), TensorDataset(ids, torch.ones_like(ids), ids)
+    if wrapped:
+        peft = pytest.importorskip("peft")
+        model, data = (
+            peft.get_peft_model(model, peft.LoraConfig(r=2)),
+            [{"input_ids": row, "labels": row} for row in ids],
+        )
+    assert truestep.train_model(model, data, **ONE_STEP)[0]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("collate", [None, transformers.DataCollatorWithPadding(tiny.tokenizer())])
+def test_ignored_labels_and_leftover_columns(collate):
+    model, tokenizer, texts = tiny.model("bert").eval(), tiny.tokenizer(), [row["text"] for row in plain.rows(8)]
+    labels = [-100, 0, -100, 1, 1, -100, 0, -100]
+    expected = model(**tokenizer(texts, padding=True, return_tensors="pt"), labels=torch.tensor(labels)).loss.item()
+    rows = [
+        {**tokenizer(text), "text": text, "words": text.split(), "label": label}
+        for text, label in zip(texts, labels, strict=True)
+    ]
+    assert truestep.train_model(model, rows, collate_fn=collate, dropout=0, **ONE_STEP)[0]["loss"] == pytest.approx(
+        expected, rel=1e-5
+    )
+
+
+def test_lora_leaves_a_stock_model_that_has_learned():
+    pytest.importorskip("peft")
+    model, rows = tiny.model("bert"), [{"input_ids": [5, 6 + row, 7], "labels": row % 2} for row in range(8)]
+    before = plain.snapshot(model)
+    truestep.Trainer(model, rows, lora_rank=2, **ONE_STEP).train()
+    after, name = plain.snapshot(model), "bert.encoder.layer.0.output.dense.weight"
+    assert list(after) == list(before)
+    assert all(weight.requires_grad for weight in model.parameters())
+    assert torch.linalg.matrix_rank(after[name] - before[name], atol=1e-5) == 2
+    with pytest.raises(truestep.InputError, match="made before the adapters"):
+        truestep.Trainer(model, rows, lora_rank=2, optimizer=torch.optim.SGD(model.parameters()))
+
+
+def test_a_loaders_sampler_is_followed_or_refused():
+    subset = DataLoader(points(), 32, sampler=torch.utils.data.SubsetRandomSampler(range(8)))
+    assert truestep.train_model(Net(), subset, epochs=1)[0]["examples"] == 8
+    with pytest.raises(truestep.InputError, match="sampler"):
+        truestep.train_model(
+            Net(), DataLoader(points(), 32, sampler=torch.utils.data.WeightedRandomSampler([1] * 27, 27))
+        )
+
+
+def test_an_error_in_an_update_or_an_evaluation_loses_no_step(tmp_path):
+    faults = {"loss": iter([0, 1]), "metrics": iter([1])}
+
+    def checked(where, value):
+        if next(faults[where], 0):
+            raise ZeroDivisionError
+        return value
+
+    def trainer(**more):
+        hooks = {
+            "loss_fn": lambda model, batch: checked("loss", F.cross_entropy(model(batch[0]), batch[1])),
+            "compute_metrics": lambda _: checked("metrics", {}),
+        }
+        return truestep.Trainer(Net(dropout=0.3), points(), points(), batch_size=8, lr=0.01, epochs=2, **hooks, **more)
+
+    first = trainer(out=tmp_path)
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            first.train()
+    resumed, calm = trainer(out=tmp_path, resume=True), trainer()
+    assert resumed.train().metrics == calm.train().metrics
+    assert [line["step"] for line in resumed.history] == [1, 2, 3, 4, 4, 5, 6, 7, 8, 8]
+
+
+@pytest.mark.parametrize("change", ["frozen weights", "shapes", "optimizer's settings"])
+def test_a_trainer_refuses_to_resume_with_another_model_or_optimizer(change, tmp_path):
+    def train(change=None, **more):
+        model = Net()
+        model.layers[0].requires_grad_(False).bias.add_(change == "frozen weights")
+        model.layers[3] = nn.Linear(8, 4 if change == "shapes" else 3)
+        optimizer = torch.optim.SGD(model.parameters(), 5.0 if change == "optimizer's settings" else 0.1)
+        truestep.Trainer(model, points(), optimizer=optimizer, out=tmp_path, **more).train()
+
+    train(stop_after=1)
+    with pytest.raises(truestep.InputError, match=change):
+        train(change, resume=True)

@@ -41,7 +41,28 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+# What people type who come from transformers' Trainer.
+_OUR_NAMES = {
+    "learning_rate": "lr",
+    "num_train_epochs": "epochs",
+    "num_epochs": "epochs",
+    "max_steps": "steps",
+    "output_dir": "out",
+    "eval_steps": "eval_every",
+    "save_steps": "save_every",
+    "max_grad_norm": "clip_limit",
+    "warmup_steps": "warmup",
+    "gradient_accumulation_steps": "micro_batch_size",
+    "per_device_train_batch_size": "micro_batch_size",
+    "bf16": "precision",
+    "fp16": "precision",
+    "report_to": "track",
+}
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
+    if ours := _OUR_NAMES.get(name.lstrip("-").replace("-", "_")):
+        name = flag(ours) if name.startswith("-") else ours
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -94,6 +115,10 @@ class Settings:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def changed(self) -> list[str]:
+        """The settings that do not have their default."""
+        return [field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
 
     def pick(self, group: type["Settings"]) -> dict[str, Any]:
         """The values that belong to one group."""

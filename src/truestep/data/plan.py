@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from truestep.core.keys import Keys, derive, mix
 
 Item = TypeVar("Item")
 _ROUNDS = 8
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,19 @@ class BatchPlan:
 
     def rows(self, completed_steps: int) -> list[int]:
         epoch, batch = divmod(completed_steps, self.steps_per_epoch)
-        places = np.arange(batch * self.batch_size, min((batch + 1) * self.batch_size, self.size))
-        rows = Permutation(self.size, derive(self.seed, "order", epoch))[places] if self.shuffle else places
-        return rows.tolist()
+        start = batch * self.batch_size
+        if not self.shuffle:
+            return list(range(start, min(start + self.batch_size, self.size)))
+        # Many batches at a time, since the permutation costs about as much for thousands of rows as for one.
+        width = self.batch_size * math.ceil(_ROWS_AT_ONCE / self.batch_size)
+        block, offset = divmod(start, width)
+        order = _order(self.size, self.seed, epoch, block * width, min((block + 1) * width, self.size))
+        return order[offset : offset + self.batch_size].tolist()
+
+
+@lru_cache(maxsize=4)
+def _order(size: int, seed: int, epoch: int, start: int, stop: int) -> Integers:
+    return Permutation(size, derive(seed, "order", epoch))[np.arange(start, stop)]
 
 
 def consecutive_share(items: Sequence[Item], part: int, parts: int) -> Sequence[Item]:

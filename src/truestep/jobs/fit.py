@@ -2,7 +2,6 @@
 
 import shlex
 import time
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +23,7 @@ from truestep.runs.folder import RunFolder
 from truestep.strategies.world import join
 from truestep.training.engine import Engine
 from truestep.training.evaluation import Evaluation, evaluate
+from truestep.training.fingerprint import frozen_checksum, text_checksum
 from truestep.training.loop import Course, Loop
 from truestep.training.recipe import Recipe
 from truestep.training.result import RunResult, complete, describe
@@ -184,18 +184,13 @@ class _Fit:
 
     def _contents(self) -> dict[str, str]:
         material = self.material
-        contents = {
+        return {
             "training data": material.train.fingerprint,
             "evaluation data": " ".join(examples.fingerprint for examples in material.evals.values()),
             "test data": "" if material.test is None else material.test.fingerprint,
-            "labels": f"{zlib.crc32(repr(self.task.schema.labels).encode()):08x}",
+            "labels": text_checksum(self.task.schema.labels),
+            "model's frozen weights": frozen_checksum(material.loaded.model),
         }
-        # No checkpoint holds frozen weights, so the model that supplies them has to stay as it was.
-        checksum = 0
-        for weight in material.loaded.model.parameters():
-            if not weight.requires_grad:
-                checksum = zlib.crc32(weight.detach().cpu().contiguous().numpy(), checksum)
-        return contents | {"model's frozen weights": f"{checksum:08x}"}
 
     def _how_to_resume(self) -> str:
         if IN_MEMORY in repr(self.settings.to_dict()):

@@ -23,7 +23,7 @@ class JobSettings(ModelSettings, RecipeSettings):
     def gather(cls, given: dict[str, Any], config: str | Path | None = None) -> Self:
         """`given` over the settings in a YAML file. A resume that names no model takes the run's own file."""
         if config is None and given.get("resume") and given.get("out") and not given.get("model"):
-            saved = Path(given["out"], "config.yaml")
+            saved = Path(given["out"], "config.yaml").expanduser()
             config = saved if saved.is_file() else None
         stored = {} if config is None else read_mapping(config)
         if "epochs" in given or "steps" in given:

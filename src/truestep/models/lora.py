@@ -24,6 +24,7 @@ class Lora:
         peft = require("peft", "lora")
         if is_compressed(model):
             raise InputError("LoRA adapts dense layers, and this model's are low-rank already. Leave out --lora-rank.")
+        self._trained_before = [name for name, weight in model.named_parameters() if weight.requires_grad]
         body = set(model.base_model.parameters())
         whole = {
             name for name, weight in model.named_parameters() if name in new or (trains_head and weight not in body)
@@ -52,11 +53,17 @@ class Lora:
         }
         self.config.save_pretrained(folder)
         save_file(trained, folder / "adapter_model.safetensors", {"format": "pt"})
+        self.merge(model)
+
+    def merge(self, model: Any) -> None:
+        """Leave a stock model, in which what trained before the adapters came trains again."""
         for name, layer in list(model.named_modules()):
             if isinstance(layer, require("peft.tuners.lora", "lora").LoraLayer):
                 layer.merge()
                 model.set_submodule(name, layer.get_base_layer())
-        del model.peft_config
+        vars(model).pop("peft_config", None)
+        for name in self._trained_before:
+            model.get_parameter(name).requires_grad_(True)
 
 
 def _targets(model: Any, wanted: tuple[str, ...]) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_model as save_weights
+from safetensors.torch import save_file
 from transformers import PreTrainedModel, modeling_utils
 from transformers.utils import logging as library_logging
 
@@ -43,7 +43,9 @@ def save_model(model: Any, tokenizer: Any, schema: Schema | None, folder: Path) 
         elif hasattr(model, "save_pretrained"):
             model.save_pretrained(folder)
         else:
-            save_weights(model, str(folder / "model.safetensors"))
+            # Copies, because safetensors refuses views of one buffer, as in tied weights and cuDNN's LSTM.
+            state = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in model.state_dict().items()}
+            save_file(state, folder / "model.safetensors")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
     if schema is not None:

@@ -25,18 +25,24 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         wide = torch.promote_types(dtype, torch.float32)
         for_hidden, for_weight, for_bias = (train and needed for needed in ctx.needs_input_grad[:3])
-        matrix = weight.to(dtype)
+        matrix, offsets = _aligned(weight, bias, dtype)
         loss = hidden.new_zeros((), dtype=wide)
         hidden_gradients, weight_gradient, bias_gradient = [], None, None
 
-        budget = _CHUNK_ELEMENTS.get(device, _CHUNK_ELEMENTS_ELSEWHERE)
-        chunks = -(-len(hidden) * len(weight) // budget)
-        for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets[:, None].chunk(chunks), strict=True):
-            log_probabilities = F.linear(rows, matrix, bias).log_softmax(-1, dtype=wide)
-            loss -= (picked := log_probabilities.gather(1, wanted)).sum()
+        # The axis of the vocabulary. MKL multiplies half again as fast with the long side first.
+        axis = 0 if device == "cpu" else 1
+        chunks = -(-len(hidden) * len(weight) // _CHUNK_ELEMENTS.get(device, _CHUNK_ELEMENTS_ELSEWHERE))
+        for rows, wanted in zip(hidden.to(dtype).chunk(chunks), targets.chunk(chunks), strict=True):
+            if axis == 1:
+                logits = F.linear(rows, matrix, offsets)
+            else:
+                logits = matrix @ rows.T if offsets is None else torch.addmm(offsets[:, None], matrix, rows.T)
+            log_probabilities = logits.log_softmax(axis, dtype=wide)
+            del logits
+            loss -= (picked := log_probabilities.gather(axis, wanted.unsqueeze(axis))).sum()
             if not (for_hidden or for_weight or for_bias):
                 continue
-            errors = log_probabilities.exp_().scatter_(1, wanted, picked.expm1())
+            errors = log_probabilities.exp_().scatter_(axis, wanted.unsqueeze(axis), picked.expm1()).movedim(axis, 1)
             if for_bias:
                 bias_gradient = errors.sum(0) if bias_gradient is None else bias_gradient.add_(errors.sum(0))
             errors = errors.to(dtype)
@@ -46,7 +52,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 weight_gradient = (errors.T @ rows).to(wide)
             elif weight_gradient is not None:
                 weight_gradient.addmm_(errors.T, rows) if dtype == wide else weight_gradient.add_(errors.T @ rows)
-        ctx.gradients = (torch.cat(hidden_gradients).to(wide) if for_hidden else None, weight_gradient, bias_gradient)
+            del errors, log_probabilities
+        ctx.gradients = (
+            torch.cat(hidden_gradients).to(wide) if for_hidden else None,
+            *(None if gradient is None else gradient[: len(weight)] for gradient in (weight_gradient, bias_gradient)),
+        )
         return loss
 
     @staticmethod
@@ -54,3 +64,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         # Letting go of them lets autograd adopt the weight's gradient where it would otherwise copy it.
         gradients = vars(ctx).pop("gradients")
         return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None)
+
+
+def _aligned(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A GPU's fast kernels need a vocabulary that divides by 8, so impossible tokens fill it up."""
+    if not weight.is_cuda or len(weight) % 8 == 0:
+        return weight.to(dtype), None if bias is None else bias.to(dtype)
+    missing = -len(weight) % 64
+    offsets = weight.new_zeros(len(weight), dtype=dtype) if bias is None else bias.to(dtype)
+    return F.pad(weight.to(dtype), (0, 0, 0, missing)), F.pad(offsets, (0, missing), value=-torch.inf)

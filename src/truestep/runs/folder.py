@@ -25,7 +25,7 @@ _FOLDERS = ("model", "adapter", "checkpoints")
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.log = self.path / "metrics.jsonl"
 
@@ -71,6 +71,12 @@ class RunFolder:
             if (self.path / _MANIFEST).exists():
                 self._clear()
             self.write_json(_MANIFEST, {"format_version": FORMAT_VERSION, **identity, "files": []})
+        manifest = self._read(_MANIFEST)
+        trackers = {
+            *manifest.get("trackers", ()),
+            *(name for name in settings.track if not (self.path / name).exists()),
+        }
+        self.write_json(_MANIFEST, manifest | {"trackers": sorted(trackers)})
         write_whole(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def result(self) -> dict[str, Any] | None:
@@ -120,8 +126,8 @@ class RunFolder:
             path.unlink(missing_ok=True)
         self.checkpoints.keep_only(())
         self.checkpoints.abandon()
-        for path in (self.path / name for name in TRACKER_FILES):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        for name in set(self._read(_MANIFEST).get("trackers", ())) & set(TRACKER_FILES):
+            shutil.rmtree(self.path / name, ignore_errors=True)
         for name in _FOLDERS:
             remove_if_empty(self.path / name)
 

@@ -1,11 +1,12 @@
 """metrics.jsonl: a line for each update and each evaluation."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from truestep.core.callbacks import Callback, RunState, StepResult
-from truestep.runs.files import to_json, write_whole, writing
+from truestep.runs.files import sync, to_json, write_whole, writing
 
 
 class MetricsLog(Callback):
@@ -19,8 +20,11 @@ class MetricsLog(Callback):
     def lines(self) -> list[dict[str, Any]]:
         if self.path is None or not self.path.exists():
             return self._lines
-        # What follows the last line break is empty, or was cut short by a crash.
-        return [json.loads(line) for line in self.path.read_bytes().split(b"\n")[:-1]]
+        lines = []
+        for line in self.path.read_bytes().splitlines():
+            with suppress(ValueError):  # A crash may leave half a line, and a power cut a run of zero bytes.
+                lines.append(json.loads(line))
+        return lines
 
     def rewind(self, step: int) -> None:
         """Forget the steps after a checkpoint, which are about to run again."""
@@ -30,6 +34,10 @@ class MetricsLog(Callback):
 
     def on_update(self, run: RunState, update: StepResult) -> None:
         self._add(update.record())
+
+    def on_save(self, run: RunState, checkpoint: Path) -> None:
+        if self.path is not None:
+            sync(self.path)
 
     def on_evaluation(self, run: RunState, metrics: dict[str, float]) -> None:
         self._add(metrics)

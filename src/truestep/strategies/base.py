@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from truestep.core.errors import InputError
 from truestep.core.state import Gradients, PenaltyTerm, Shard
 from truestep.optim.precision import Precision, cast_weights
 from truestep.strategies.optimizer_state import load_optimizer_state, optimizer_state
@@ -48,6 +49,21 @@ class Strategy:
         self.place(setup)
         self.parameters = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
         self.optimizer = self.make_optimizer(setup.optimizer)
+        self.follow_optimizer()
+
+    def follow_optimizer(self) -> None:
+        """Take on what the optimizer trains beyond the weights known so far: thawed layers, or a loss's own."""
+        if self.lockstep or self.alters_model:  # Its optimizer holds our own shards.
+            return
+        known = set(self.parameters.values())
+        held = (weight for group in self.optimizer.param_groups for weight in group["params"])
+        for weight in [weight for weight in held if weight.requires_grad and weight not in known]:
+            if self.world.size > 1:
+                raise InputError(
+                    "on several processes, all that trains must be in the model and unfrozen from the start."
+                )
+            names = (name for name, own in self.model.named_parameters() if own is weight)
+            self.parameters[next(names, f"outside-{len(self.parameters)}")] = weight
 
     def place(self, setup: Setup) -> None:
         self.model.to(self.world.device)
@@ -139,7 +155,7 @@ class Strategy:
 
     def model_tensors(self, *, frozen: bool) -> dict[str, Tensor]:
         """Parameters and persistent buffers; a tied weight stands once, under its first name."""
-        return {**(dict(self.model.named_parameters()) if frozen else self.parameters), **self.buffers()}
+        return {**dict(self.model.named_parameters() if frozen else ()), **self.parameters, **self.buffers()}
 
     def buffers(self) -> dict[str, Tensor]:
         return {name: self.model.get_buffer(name) for name in self._buffer_names}

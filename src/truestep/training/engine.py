@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from truestep.core.callbacks import StepResult
 from truestep.core.errors import InputError
-from truestep.core.messages import say
+from truestep.core.messages import say, warn
 from truestep.core.patching import in_mode, wrapped
+from truestep.core.settings import flag
 from truestep.core.state import Shard, assemble
 from truestep.models.architectures import find_blocks
 from truestep.optim.clipping import Clipping
@@ -68,6 +69,8 @@ class Engine:
         self.optimizer = self.strategy.optimizer
         scale = LossScale(self.settings) if self.precision.needs_loss_scale else None
         self.updater = Updater(self.strategy, clipping, scale, seed)
+        if scale is None and (idle := [name for name in self.settings.changed() if name.startswith("loss_scale")]):
+            warn(f"{flag(idle[0])} has no effect, since the precision here is {self.precision.name}.")
         where = self.device if self.world.size == 1 else f"{self.world.size} processes ({self.strategy.name})"
         scaled = "" if scale is None else f", with a loss scale of {self.settings.loss_scale:g}"
         say(f"Training on {where} in {self.precision.name}{scaled}.")
@@ -105,12 +108,12 @@ class Engine:
         num_workers: int = 0,
         pin_memory: bool | None = None,
         prefetch_factor: int | None = None,
-        start: int = 0,
+        start: int | None = None,
     ) -> Loader:
         """This process's share of each global batch of `batch_size`; of a very short one, that may be no rows.
 
-        Each iteration is one epoch, reshuffled. `collate_fn` defaults to the data set's own, then to torch's. Memory
-        is pinned on CUDA unless you say otherwise. To resume, give `start=engine.steps`.
+        Each iteration is one whole epoch, reshuffled. `collate_fn` defaults to the data set's own, then to torch's.
+        Memory is pinned on CUDA unless you say otherwise. To resume within an epoch, give `start=engine.steps`.
         """
         return Loader(
             dataset,
@@ -120,8 +123,9 @@ class Engine:
             shuffle=shuffle,
             collate_fn=collate_fn,
             start=start,
+            taken_before=self.steps,
             num_workers=num_workers,
-            pin_memory=self.device.type == "cuda" if pin_memory is None else pin_memory,
+            pin_memory=pin_memory is not False and self.device.type == "cuda",
             prefetch_factor=prefetch_factor,
         )
 

@@ -1,6 +1,7 @@
 """Which parameters are low-rank factors. They are found by their module's type, never by name or shape."""
 
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -82,6 +83,8 @@ def clip_grad_norm_factorized(
     named = {str(index): tensor for index, tensor in enumerate(ordered)}
     tensors_by_name = {name: tensor.grad for name, tensor in named.items() if tensor.grad is not None}
     u, v = ({name for name, tensor in named.items() if tensor in groups[group]} for group in "uv")
+    if (u_max_norm or v_max_norm) and not (u or v):
+        warnings.warn("no factors were found, so all is clipped as dense. Pass the module, or groups.", stacklevel=2)
     limits = {"clip_limit": max_norm, "clip_u": u_max_norm, "clip_v": v_max_norm, "clip_dense": dense_max_norm}
     settings = ClipSettings.parse({"clip": "factorized", "clip_norm_type": norm_type, **limits})
     clipping = Clipping.from_settings(settings, {"u": u, "v": v})

@@ -107,7 +107,14 @@ class Finetuner(ABC):
         )
 
     def _metrics(self, dataset: Any) -> dict[str, float]:
-        self._loader = _EvaluationLoader(dataset, self._collate, self.settings.batch_size, self.engine)
+        limit, replicas = self.engine.updater.limit, self.engine.strategy.replicas
+        # Every process needs the same size, and each may have halved its own limit.
+        size = min(
+            self.engine.world.gather(
+                limit.of(limit.examples * replicas if limit.examples else self.settings.batch_size)
+            )
+        )
+        self._loader = _EvaluationLoader(dataset, self._collate, size, self.engine)
         try:
             with self.engine.evaluating():
                 return {name: float(value) for name, value in self.metrics_provider(self.model, self._loader).items()}

@@ -1,12 +1,14 @@
-"""A digest of a user's data set, by which a resumed run recognises it."""
+"""Digests by which a resumed run recognises its data, its model and its optimizer."""
 
 import hashlib
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
 from truestep.training.loader import keyed_generators
@@ -20,7 +22,7 @@ def fingerprint(dataset: Any) -> str:
 
     def feed(value: Any) -> None:
         if isinstance(value, Tensor):
-            digest.update(value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(_bytes(value))
         elif isinstance(value, Mapping):
             feed(list(value.items()))
         elif isinstance(value, list | tuple) and not all(type(item) is int for item in value):
@@ -38,3 +40,29 @@ def fingerprint(dataset: Any) -> str:
             for row in np.linspace(0, len(dataset) - 1, min(len(dataset), _SAMPLED)):
                 feed(dataset[round(row)])
     return digest.hexdigest()
+
+
+def frozen_checksum(model: nn.Module) -> str:
+    """No checkpoint holds frozen weights, so the model that supplies them has to stay as it was."""
+    checksum = 0
+    for weight in model.parameters():
+        if not weight.requires_grad:
+            checksum = zlib.crc32(_bytes(weight), checksum)
+    return f"{checksum:08x}"
+
+
+def shapes_checksum(model: nn.Module) -> str:
+    return text_checksum([(name, tuple(weight.shape)) for name, weight in model.named_parameters()])
+
+
+def optimizer_checksum(optimizer: Optimizer) -> str:
+    """Of its numeric defaults. Its class is left out, since a strategy may wrap it."""
+    return text_checksum(sorted(item for item in optimizer.defaults.items() if type(item[1]) in (float, int, tuple)))
+
+
+def text_checksum(value: Any) -> str:
+    return f"{zlib.crc32(repr(value).encode()):08x}"
+
+
+def _bytes(tensor: Tensor) -> Any:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

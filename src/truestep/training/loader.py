@@ -1,5 +1,6 @@
 """A data loader that gives each process its share of every global batch."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from truestep.core.errors import InputError
 from truestep.core.keys import seed_from
 from truestep.data.plan import BatchPlan, consecutive_share
 from truestep.training.attempt import own_generators
-from truestep.training.batches import take_rows
+from truestep.training.batches import columns, take_rows
 
 Collate = Callable[[list[Any]], Any]
 
@@ -61,16 +62,22 @@ class Loader:
         seed: int,
         shuffle: bool,
         collate_fn: Collate | None,
-        start: int = 0,
+        start: int | None = None,
+        taken_before: int = 0,
+        pin_memory: bool = False,
         **options: Any,
     ) -> None:
         if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or not len(dataset):
             raise InputError("a data set must have a length and items by index, and at least one of them.")
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1; got {batch_size}.")
-        self.dataset, self.share, self.taken, self.options = dataset, share, start, options
+        self.dataset, self.share = dataset, share
         self.plan = BatchPlan(len(dataset), batch_size, seed, shuffle)
         self.fetch = Fetch(dataset, collate_fn or getattr(dataset, "collate_fn", None) or default_collate, seed)
+        # A loader that is made anew for each epoch must not repeat the first one.
+        self.taken = math.ceil(taken_before / len(self)) * len(self) if start is None else start
+        on_host = not pin_memory or not any(getattr(column, "is_cuda", False) for column in columns(self.fetch[0, [0]]))
+        self.options = {"pin_memory": pin_memory and on_host, **options}
 
     def __len__(self) -> int:
         return self.plan.steps_per_epoch

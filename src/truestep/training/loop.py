@@ -10,9 +10,9 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from truestep.core.callbacks import Callback, RunState
-from truestep.core.errors import InputError
-from truestep.core.messages import plural, say
-from truestep.core.patching import in_mode
+from truestep.core.errors import InputError, RunError
+from truestep.core.messages import plural, say, warn
+from truestep.core.patching import assigned, in_mode
 from truestep.core.settings import flag
 from truestep.optim.optimizers import make_scheduler
 from truestep.runs.folder import RunFolder
@@ -22,6 +22,7 @@ from truestep.runs.trackers import tracker
 from truestep.training.allocator import freed_memory_kept
 from truestep.training.engine import Engine
 from truestep.training.keeper import DiskKeeper, MemoryKeeper
+from truestep.training.lookahead import Lookahead
 from truestep.training.selection import Scores, Selection, log_line
 from truestep.training.settings import FREE_ON_RESUME, LoopSettings
 from truestep.training.signals import Interruption, exit_for
@@ -52,8 +53,12 @@ class Loop:
         scheduler: LRScheduler | None = None,
     ) -> None:
         _refuse_idle_settings(settings, course)
+        if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback) for callback in callbacks):
+            raise InputError("callbacks must be a list of truestep.Callback objects.")
         self.engine, self.world, self.course, self.settings = engine, engine.world, course, settings
         total = settings.total_steps(course.steps_per_epoch)
+        if settings.warmup > total > 0:
+            warn(f"--warmup {settings.warmup:g} is longer than the run, so the learning rate never reaches --lr.")
         self.scheduler = scheduler or make_scheduler(settings, engine.optimizer, total)
         self.folder = None if settings.out is None else RunFolder(settings.out)
         # A saved config must be safe to run again: it neither overwrites nor stops short.
@@ -91,14 +96,18 @@ class Loop:
         """Take updates until the run is finished, or has reached `until` or --stop-after."""
         last = min(step for step in (self.state.total_steps, until, self.settings.stop_after) if step is not None)
         steps = range(self.state.step, self.state.step if self.finished else last)
+        batches = Lookahead(self.course.batches(steps))
         self._notify("on_start")
         try:
             with (
                 self._interruption.deferred(),
                 in_mode(self.engine.model, training=True),
                 freed_memory_kept(self.engine.device),
+                assigned(self.engine.updater, "before_waiting", batches.prepare),
             ):
-                for batch, work in self.course.batches(steps):
+                if self.state.step and self._evaluates_now():
+                    self._evaluate()  # It is missing only if it failed the last time.
+                for batch, work in batches:
                     signal = self._update(batch, work)
                     self._evaluate_and_save(pausing=bool(signal) or self.state.step == self.settings.stop_after)
                     if signal and not self.finished:
@@ -118,7 +127,10 @@ class Loop:
         if self.earlier_result is not None:
             assert isinstance(self.keeper, DiskKeeper)
             return self.keeper.load_weights(self.earlier_result["selected_step"])
-        return self.keeper.load_best() if self.settings.select == "best" else self.state.step
+        step = self.keeper.load_best() if self.settings.select == "best" else self.state.step
+        if self.selection.diverged(step):
+            raise RunError(f"the evaluation loss at step {step} is not finite, so no model is saved. Lower --lr.")
+        return step
 
     def _update(self, batch: Any, work: Work) -> int:
         """Returns the signal that any process has received, or 0."""
@@ -130,23 +142,36 @@ class Loop:
         self.engine.updater.fail_if_diverged()
         return self._agree()
 
+    def _evaluates_now(self) -> bool:
+        return self.finished or self.state.step % (self.settings.eval_every or self.course.steps_per_epoch) == 0
+
     def _evaluate_and_save(self, *, pausing: bool) -> None:
-        step, epoch = self.state.step, self.course.steps_per_epoch
-        if self.finished or step % (self.settings.eval_every or epoch) == 0:
-            self._evaluate()
-        is_best = self.settings.select == "best" and self.selection.best() == step
-        if pausing or is_best or self.finished or step % (self.settings.save_every or epoch) == 0:
-            progress = {"evaluations": list(self.selection.evaluations.items()), "stopped": self.state.stop_requested}
-            with self.timing("saving"):
-                path = self.keeper.save(progress | {"seconds": self.seconds}, is_best=is_best)
-            if path is not None:
-                self._notify("on_save", path)
-                self._agree()
+        try:
+            if self._evaluates_now():
+                self._evaluate()
+        except Exception:
+            # The updates so far are sound. Other processes, which may not have failed, could not join this save.
+            if self.world.size == 1:
+                self._save(is_best=False)
+            raise
+        is_best = self.settings.select == "best" and self.selection.best() == self.state.step
+        due = self.state.step % (self.settings.save_every or self.course.steps_per_epoch) == 0
+        if pausing or is_best or due or self.finished:
+            self._save(is_best=is_best)
+
+    def _save(self, *, is_best: bool) -> None:
+        progress = {"evaluations": list(self.selection.evaluations.items()), "stopped": self.state.stop_requested}
+        with self.timing("saving"):
+            path = self.keeper.save(progress | {"seconds": self.seconds}, is_best=is_best)
+        if path is not None:
+            self._notify("on_save", path)
+            self._agree()
 
     def _evaluate(self) -> None:
         if self.course.evaluate is not None and self.state.step not in self.selection.evaluations:
             with self.timing("evaluation"):
-                scores = self.selection.evaluations[self.state.step] = self.course.evaluate()
+                scores = self.course.evaluate()
+            self.selection.add(self.state.step, scores)
             self._notify("on_evaluation", log_line(self.state.step, scores))
             self._agree()
 

@@ -21,15 +21,15 @@ def metrics_of(predictions: NDArray[Any], labels: NDArray[Any]) -> dict[str, flo
         and scores
         and np.isin(labels, (0, 1)).all()
     ):
-        return label_set_metrics(predictions > 0, labels == 1)
+        return label_set_metrics(_says_yes(predictions), labels == 1)
     if predictions.size == labels.size:
         predictions, labels, classes = predictions.ravel(), labels.ravel(), 0
         if labels.dtype.kind == "f":
             return value_metrics(predictions, labels)
         if scores and not np.array_equal(predictions, predictions.round()):
-            binary = np.isin(labels, (0, 1)).all()  # One logit for each example.
+            binary = np.isin(labels, (0, 1)).all()  # One score for each example.
             return (
-                class_metrics((predictions > 0).astype(int), labels.astype(int), 2)
+                class_metrics(_says_yes(predictions).astype(int), labels.astype(int), 2)
                 if binary
                 else value_metrics(predictions, labels)
             )
@@ -43,3 +43,7 @@ def metrics_of(predictions: NDArray[Any], labels: NDArray[Any]) -> dict[str, flo
     if names.dtype.kind in "iufb" and np.isin(names, np.arange(max(classes, 2))).all():
         return class_metrics(predictions.astype(int), labels.astype(int), max(classes, 2))
     return class_metrics(indices[: len(labels)], indices[len(labels) :], len(names))
+
+
+def _says_yes(scores: NDArray[Any]) -> NDArray[np.bool_]:
+    return scores > (0.5 if scores.min() >= 0 and scores.max() <= 1 else 0)

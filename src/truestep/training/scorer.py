@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.training.batches import concatenate, count_rows, take_rows, to_device
+from truestep.core.errors import InputError
+from truestep.training.batches import concatenate, take_rows, to_device
 from truestep.training.engine import Engine
 from truestep.training.loader import Collate
 from truestep.training.metrics import metrics_of
-from truestep.training.supervised import Supervised
+from truestep.training.supervised import LABEL_KEYS, Supervised
 from truestep.training.tensor_work import TensorWork
 from truestep.training.work import count_for
 
@@ -33,10 +34,17 @@ class _Part(NamedTuple):
 
 class Scorer:
     def __init__(
-        self, engine: Engine, work: TensorWork, supervised: Supervised, batch_size: int, collate: Collate
+        self,
+        engine: Engine,
+        work: TensorWork,
+        supervised: Supervised,
+        batch_size: int,
+        collate: Collate,
+        positions: int | None,
     ) -> None:
+        """`positions` is the most that a padded micro-batch may have, where the model has such a budget."""
         self.engine, self.work, self.supervised = engine, work, supervised
-        self.batch_size, self.collate = batch_size, collate
+        self.batch_size, self.collate, self.positions = batch_size, collate, positions
 
     def predict(self, dataset: Any) -> Tensor:
         def run(batch: Any) -> Tensor:
@@ -55,6 +63,11 @@ class Scorer:
         if all(part.logits is not None and part.labels is not None for part in parts):
             logits, labels = concatenate([(part.logits, part.labels) for part in parts])
             metrics |= _call(compute_metrics or metrics_of, Predictions(logits.numpy(), labels.numpy()))
+        elif compute_metrics is not None:
+            raise InputError(
+                f"compute_metrics needs the model's logits, and labels that come last in a tuple "
+                f"or under one of {', '.join(LABEL_KEYS)}."
+            )
         return {name: float(value) for name, value in metrics.items()}
 
     def _assess(self, batch: Any, *, keep_all: bool) -> _Part:
@@ -81,7 +94,10 @@ class Scorer:
         filler = take_rows(loader.fetch[0, [0]], 0, 1)
         results = []
         for step, batch in enumerate(loader):
-            micro_batches = self.work.split(batch, engine.updater.limit) if count_rows(batch) else []
+            limit = engine.updater.limit
+            if limit.examples is None and self.positions is not None:
+                limit = limit._replace(examples=max(1, self.positions // batch["input_ids"].shape[-1]))
+            micro_batches = self.work.split(batch, limit)
             results.append((step, strategy.replica, engine.infer(micro_batches, run, filler)))
         everyone = sorted((entry for own in engine.world.gather(results) for entry in own), key=lambda entry: entry[:2])
         return [result for _, _, of_batch in everyone for result in of_batch]

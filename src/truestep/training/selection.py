@@ -36,6 +36,16 @@ class Selection:
     metric: str | None
     evaluations: dict[int, Scores] = field(default_factory=dict)
 
+    def add(self, step: int, scores: Scores) -> None:
+        check_metric(self.metric or "loss", next(iter(scores.values())))
+        self.evaluations[step] = scores
+
+    def diverged(self, step: int) -> bool:
+        if step not in self.evaluations:
+            return False
+        loss = next(iter(self.evaluations[step].values()))["loss"]
+        return loss is None or not math.isfinite(loss)  # A checkpoint stores NaN as null.
+
     def best(self, among: Collection[int] | None = None) -> int | None:
         """Of equal scores, the one with the lower loss."""
         steps = [step for step in self.evaluations if among is None or step in among]
@@ -52,6 +62,6 @@ class Selection:
         metrics = next(iter(self.evaluations[step].values()))
         name = metric if metric == "loss" else check_metric(metric, metrics) if metric else "loss"
         value = metrics.get(name)
-        if value is None or math.isnan(value):
+        if value is None or math.isnan(value) or self.diverged(step):
             return math.inf
         return value if lower_is_better(name) else -value

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from truestep.core.errors import InputError
 from truestep.core.examples import Example, Schema, Tokens
 from truestep.models.loading import schema_of
 from truestep.objectives.language import LanguageModel
@@ -41,6 +42,7 @@ def stock_task(model: nn.Module, batch: Any, supervised: Supervised) -> Task | N
 
 
 def unpadded(batch: Mapping[str, Tensor], rows: Sequence[int], schema: Schema) -> list[Example]:
+    """A row whose class is `IGNORED` is left out, as the stock loss leaves it out."""
     ids, labels = batch["input_ids"].cpu().numpy(), batch[label_key(batch) or ""].cpu().numpy()
     real = batch["attention_mask"].cpu().numpy() != 0 if "attention_mask" in batch else np.ones(ids.shape, dtype=bool)
     types = batch["token_type_ids"].cpu().numpy() if "token_type_ids" in batch else None
@@ -56,5 +58,9 @@ def unpadded(batch: Mapping[str, Tensor], rows: Sequence[int], schema: Schema) -
             tokens, target = tokens._replace(read=read), aligned[read]
         else:
             target = tuple(np.flatnonzero(target)) if schema.task == "multilabel" else target.item()
+        if schema.task == "classification" and target != IGNORED and not 0 <= target < len(schema.labels):
+            raise InputError(f"item {row} has the label {target}, but the model's num_labels is {len(schema.labels)}.")
+        if schema.task == "classification" and target == IGNORED:
+            continue
         examples.append(Example(row, (tokens,), target))
     return examples

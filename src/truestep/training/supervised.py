@@ -4,18 +4,16 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import default_collate
 
 from truestep.core.errors import InputError
 from truestep.core.messages import say
-from truestep.training.batches import count_rows, pad_alike
+from truestep.training.batches import count_rows
 
 IGNORED = -100
-_LABEL_KEYS = ("labels", "label", "label_ids", "targets", "target", "y")
+LABEL_KEYS = ("labels", "label", "label_ids", "targets", "target", "y")
 
 
 class Output(NamedTuple):
@@ -24,7 +22,7 @@ class Output(NamedTuple):
 
 
 def label_key(batch: Mapping[str, Any]) -> str | None:
-    return next((key for key in _LABEL_KEYS if key in batch), None)
+    return next((key for key in LABEL_KEYS if key in batch), None)
 
 
 def predicts_next_token(model: nn.Module) -> bool:
@@ -35,11 +33,16 @@ class Supervised:
     """A dict batch gives the model's keyword arguments and the labels. A tuple is `(*inputs, labels)`."""
 
     def __init__(self, model: nn.Module) -> None:
+        model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper and peft's both hide the signature.
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
         parameters = inspect.signature(model.forward).parameters.values()
         self.names = {parameter.name for parameter in parameters}
+        self.label_name = next((parameter.name for parameter in parameters if parameter.name in LABEL_KEYS), None)
         # Hugging Face models take any keyword, and pass it on to layers that may not.
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters) and "input_ids" not in self.names
-        self.required = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self.required = sum(
+            p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD and p.name != self.label_name for p in parameters
+        )
         self.shifted = predicts_next_token(model)
         self._unused: set[str] = set()
 
@@ -61,28 +64,30 @@ class Supervised:
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         if (loss := self.run(model, batch).loss) is None:
             raise InputError(
-                f"a batch has no labels. Put them last in a tuple, or under {' or '.join(_LABEL_KEYS[:2])}."
+                f"a batch has no labels. Put them last in a tuple, or under {' or '.join(LABEL_KEYS[:2])}."
             )
         return loss
 
     def run(self, model: nn.Module, batch: Any) -> Output:
         labels = self.labels(batch)
         if isinstance(batch, Mapping):
-            output = self._call(model, {key: value for key, value in batch.items() if key != label_key(batch)}, labels)
+            inputs: Sequence[Any] = [{key: value for key, value in batch.items() if key != label_key(batch)}]
         else:
             inputs = batch if isinstance(batch, list | tuple) else [batch]
-            if labels is not None and not isinstance(inputs[0], Mapping) and len(inputs) <= self.required:
+            if not isinstance(inputs[0], Mapping) and len(inputs) <= self.required:
                 labels = None  # The model needs all of them, so none is a label.
             inputs = inputs if labels is None else inputs[:-1]
-            output = self._call(model, inputs[0], labels) if isinstance(inputs[0], Mapping) else model(*inputs)
-        logits, loss = self.parse(output)
+        args, kwargs = self._arguments(inputs[0]) if isinstance(inputs[0], Mapping) else (inputs, {})
+        if labels is not None and self.label_name:
+            kwargs[self.label_name] = labels
+        logits, loss = self.parse(model(*args, **kwargs))
         if logits is None and loss is None:
             raise InputError(
                 "the model's output must be a tensor, or have `logits` or `loss`. Otherwise give a loss_fn."
             )
-        return Output(
-            logits, _loss(logits, labels) if loss is None and labels is not None and logits is not None else loss
-        )
+        if loss is None and labels is not None and logits is not None:
+            loss = _loss(logits[:, :-1], labels[:, 1:]) if self.shifted else _loss(logits, labels)
+        return Output(logits, loss)
 
     @staticmethod
     def parse(output: Any) -> Output:
@@ -90,20 +95,24 @@ class Supervised:
             return Output(output.get("logits"), output.get("loss"))
         if hasattr(output, "logits") or not isinstance(output, Tensor | tuple | list):
             return Output(getattr(output, "logits", None), getattr(output, "loss", None))
-        first, second = (output, None) if isinstance(output, Tensor) else (*output, None)[:2]
-        return Output(second, first) if first.ndim == 0 else Output(first, None)
+        tensors = [
+            part for part in ([output] if isinstance(output, Tensor) else output[:2]) if isinstance(part, Tensor)
+        ]
+        return Output(
+            next((part for part in tensors if part.ndim), None), next((part for part in tensors if not part.ndim), None)
+        )
 
-    def _call(self, model: nn.Module, inputs: Mapping[str, Any], labels: Tensor | None) -> Any:
+    def _arguments(self, inputs: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
         taken = {
             key: value for key, value in inputs.items() if key in self.names or (self.takes_any and key in tensors)
         }
         if not taken and len(tensors) == 1:
-            return model(*tensors.values())
+            return list(tensors.values()), {}
         if unused := inputs.keys() - taken.keys() - self._unused:
             self._unused |= unused
             say(f"Not passed to the model, whose forward does not take them: {', '.join(sorted(unused))}.")
-        return model(**taken, **({"labels": labels} if labels is not None and "labels" in self.names else {}))
+        return (), taken
 
 
 def _loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -117,39 +126,3 @@ def _loss(logits: Tensor, labels: Tensor) -> Tensor:
     if logits.shape[:-1] == labels.shape:
         logits, labels = logits.flatten(0, -2), labels.flatten()
     return F.cross_entropy(logits, labels.long(), ignore_index=IGNORED)
-
-
-class PaddingCollate:
-    """torch's default, except that dicts of token lists are padded, and a `text` (and `text_pair`) is tokenised."""
-
-    def __init__(self, model: nn.Module, tokenizer: Any, max_length: int | None) -> None:
-        self.tokenizer, self.max_length = tokenizer, max_length
-        holders = (getattr(model, "config", None), tokenizer)
-        self.padding = next(
-            (pad for holder in holders if (pad := getattr(holder, "pad_token_id", None)) is not None), 0
-        )
-
-    def __call__(self, items: Sequence[Any]) -> Any:
-        if not isinstance(items[0], Mapping):
-            return default_collate(list(items))
-        if self.tokenizer is not None and "input_ids" not in items[0] and "text" in items[0]:
-            items = [self._tokenised(dict(item)) for item in items]
-        if "input_ids" not in items[0]:
-            return default_collate([dict(item) for item in items])
-        batch = {key: self._stack(key, [item[key] for item in items]) for key in items[0]}
-        if "attention_mask" not in batch and len({len(item["input_ids"]) for item in items}) > 1:
-            batch["attention_mask"] = self._stack("", [[1] * len(item["input_ids"]) for item in items])
-        return batch
-
-    def _tokenised(self, item: dict[str, Any]) -> dict[str, Any]:
-        texts = item.pop("text"), item.pop("text_pair", None)
-        return item | dict(self.tokenizer(*texts, truncation=True, max_length=self.max_length))
-
-    def _stack(self, key: str, values: list[Any]) -> Any:
-        fill = self.padding if key == "input_ids" else IGNORED if key in _LABEL_KEYS else 0
-        if isinstance(values[0], str | None):
-            return values
-        if isinstance(values[0], list) and values[0] and isinstance(values[0][0], list):
-            values = [self._stack(key, rows) for rows in values]  # One sequence for each choice.
-        tensors = [torch.as_tensor(np.float32(value) if isinstance(value, float) else value) for value in values]
-        return torch.stack(pad_alike(tensors, fill, from_dimension=0))

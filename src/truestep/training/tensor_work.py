@@ -27,6 +27,12 @@ class TensorWork:
     device: torch.device
     recomputed_blocks: Sequence[nn.Module] = ()
 
+    def __post_init__(self) -> None:
+        if isinstance(self.loss_fn, nn.modules.loss._Loss):
+            raise InputError(
+                "loss_fn takes (model, batch), as in: lambda model, batch: criterion(model(batch[0]), batch[1])"
+            )
+
     def size(self, batch: Any) -> tuple[int, int]:
         if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), Tensor):
             return count_rows(batch), int(batch["attention_mask"].sum()) if "attention_mask" in batch else ids.numel()

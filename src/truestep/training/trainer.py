@@ -3,17 +3,19 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader
 
 from truestep.core.callbacks import Callback
 from truestep.core.errors import InputError
+from truestep.core.examples import Example
 from truestep.core.messages import warn
-from truestep.core.settings import Settings
 from truestep.models.dropout import dropout_rate
 from truestep.models.saving import save_model
 from truestep.objectives.settings import MethodSettings
@@ -21,8 +23,9 @@ from truestep.optim.optimizers import make_optimizer
 from truestep.runs.folder import RunFolder
 from truestep.strategies.base import OptimizerFactory
 from truestep.strategies.world import join
+from truestep.training.collate import choose_collate
 from truestep.training.engine import Engine
-from truestep.training.fingerprint import fingerprint
+from truestep.training.fingerprint import fingerprint, frozen_checksum, optimizer_checksum, shapes_checksum
 from truestep.training.loader import Collate, Fetch, Loader
 from truestep.training.loop import Course, Loop
 from truestep.training.recipe import Recipe
@@ -31,7 +34,7 @@ from truestep.training.scorer import Scorer
 from truestep.training.selection import Scores
 from truestep.training.settings import EngineSettings, TrainerSettings
 from truestep.training.stock import stock_task, unpadded
-from truestep.training.supervised import PaddingCollate, Supervised
+from truestep.training.supervised import Supervised
 from truestep.training.tensor_work import CountFunction, LossFunction, TensorWork
 from truestep.training.work import Work
 
@@ -71,13 +74,20 @@ class Trainer:
         self.model, self.tokenizer, self.compute_metrics = model, tokenizer, compute_metrics
         self.train_dataset, self.test_dataset = train_dataset, test_dataset
         self.eval_datasets = _by_name(eval_dataset)
-        self._scheduler, self._callbacks = scheduler, callbacks
+        self._scheduler, self._callbacks, self._own_optimizer = scheduler, callbacks, optimizer is not None
         self._result: RunResult | None = None
         self._refuse_idle(optimizer, ("lr", "optimizer", "weight_decay"), "your own optimizer")
         self._refuse_idle(scheduler, ("schedule", "warmup"), "your own scheduler")
         self._refuse_idle(
             tokenizer is None or collate_fn or None, ("max_length",), "texts that are tokenised elsewhere"
         )
+        self._refuse_idle(
+            isinstance(optimizer, Optimizer) or None, ("lora_rank",), "an optimizer that is made before the adapters"
+        )
+        if any(isinstance(data, DataLoader) for data in (train_dataset, test_dataset, *self.eval_datasets.values())):
+            raise InputError(
+                "Trainer makes its own batches. Give it the DataLoader's dataset, batch_size and collate_fn."
+            )
         self.settings = self.settings.resolved()
         world = join(self.settings)
         if self.settings.out is not None and train_dataset is not None:
@@ -85,7 +95,7 @@ class Trainer:
 
         supervised = Supervised(model)
         own_collate = collate_fn or getattr(train_dataset, "collate_fn", None)
-        self._collate = own_collate or PaddingCollate(model, tokenizer, self.settings.max_length)
+        self._collate = choose_collate(model, own_collate, tokenizer, self.settings.max_length)
         self._recipe = self._stock_recipe(supervised) if loss_fn is None and count is None else None
         if self._recipe is None:
             methods = {*MethodSettings.names(), "lora_rank"} - {"ortho_weight"}
@@ -93,11 +103,24 @@ class Trainer:
 
         optimizer = optimizer or partial(make_optimizer, self.settings)
         penalties = Recipe.penalties(model, self.settings)
+        self._model_contents = {}
+        if self.settings.out is not None:  # Taken now, while the model is whole.
+            self._model_contents = {
+                "model's frozen weights": frozen_checksum(model),
+                "model's shapes": shapes_checksum(model),
+            }
         self.engine = Engine(model, optimizer, seed=self.settings.seed, **self.settings.pick(EngineSettings))
         self.engine.updater.penalties = penalties
         count = count or (None if loss_fn else supervised.count)
         self._work = TensorWork(model, loss_fn or supervised.loss, count, world.device, self.engine.recomputed_blocks)
-        self._scorer = Scorer(self.engine, self._work, supervised, self.settings.batch_size, self._collate)
+        self._scorer = Scorer(
+            self.engine,
+            self._work,
+            supervised,
+            self.settings.batch_size,
+            self._collate,
+            self._recipe and self._recipe.runner.token_budget,
+        )
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -154,13 +177,17 @@ class Trainer:
         examples = {name: len(dataset) for name, dataset in sets.items()}
         details = describe(loop, model, step, scores, test=test, job="trainer", task=task, examples=examples)
 
+        lora = self._recipe and self._recipe.lora
+
         def save(draft: Path) -> None:
-            if self._recipe is not None and self._recipe.lora is not None:
-                self._recipe.lora.save_and_merge(model, draft / "adapter")
+            if lora is not None:
+                lora.save_and_merge(model, draft / "adapter")
             save_model(model, self.tokenizer, None, draft / "model")
 
         if (folder := loop.folder) is not None:
             details = self.engine.world.on_main(lambda: complete(folder, details, {}, save))
+        if lora is not None and not self.engine.strategy.alters_model:
+            lora.merge(model)
         return RunResult.of(loop.state.out, details)
 
     @cached_property
@@ -172,7 +199,9 @@ class Trainer:
             self.train_dataset, settings.batch_size, collate_fn=self._collate, num_workers=settings.num_workers
         )
         sets = {"training": self.train_dataset, **self.eval_datasets} if settings.out is not None else {}
-        contents = {f"{name} data": fingerprint(dataset) for name, dataset in sets.items()}
+        contents = {f"{name} data": fingerprint(dataset) for name, dataset in sets.items()} | self._model_contents
+        if self._own_optimizer:
+            contents["optimizer's settings"] = optimizer_checksum(self.engine.optimizer)
         course = Course(
             len(loader), partial(self._batches, loader), self._scores if self.eval_datasets else None, contents
         )
@@ -197,15 +226,18 @@ class Trainer:
         if self.train_dataset is None or not hasattr(self.model, "config") or not len(self.train_dataset):
             return None
         fetch, rows = Fetch(self.train_dataset, self._collate, self.settings.seed), range(len(self.train_dataset))
-        if (task := stock_task(self.model, first := fetch[0, rows[:3]], supervised)) is None:
+        if (task := stock_task(self.model, fetch[0, rows[:3]], supervised)) is None:
             return None
-        targets = (unpadded(fetch[0, [row]], [row], task.schema)[0].target for row in rows)
-        return Recipe(self.model, self.tokenizer, task, unpadded(first, rows[:3], task.schema), targets, self.settings)
+
+        def examples() -> Iterator[Example]:
+            return (example for row in rows for example in unpadded(fetch[0, [row]], [row], task.schema))
+
+        targets = (example.target for example in examples())
+        return Recipe(self.model, self.tokenizer, task, list(islice(examples(), 3)), targets, self.settings)
 
     def _refuse_idle(self, given: Any, names: Sequence[str], beside: str) -> None:
-        defaults: Settings = TrainerSettings()
         for name in names if given is not None else ():
-            if getattr(self.settings, name) != getattr(defaults, name):
+            if name in self.settings.changed():
                 raise InputError(f"{name} has no effect with {beside}; leave it out.")
 
 

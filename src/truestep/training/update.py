@@ -4,7 +4,7 @@ import gc
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from truestep.training.batches import to_device
 from truestep.training.work import Limit, Work
 
 _MOST_NON_FINITE = 10
+_MOST_AT_END = 3  # A run that ends on this many has diverged, and just had too few steps left to show it.
 
 
 class _Measured(NamedTuple):
@@ -49,14 +50,23 @@ class Updater:
         )
         self.limit = Limit(strategy.settings.micro_batch_size)
         self.penalties: Mapping[str, Sequence[PenaltyTerm]] = {}
+        self.before_waiting: Callable[[], None] = lambda: None  # Host work to do while the device catches up.
         self.steps = 0
         self.non_finite_in_a_row = 0
         self._statistics = RunningStatistics(strategy.model)
 
     def update(self, batch: Any, work: Work) -> StepResult:
         """`batch` is this replica's share of the global batch."""
-        started = time.perf_counter()
+        self.strategy.follow_optimizer()
         self.steps += 1
+        try:
+            return self._update(batch, work)
+        except BaseException:
+            self.steps -= 1  # So that training which is taken up again does not pass over this batch.
+            raise
+
+    def _update(self, batch: Any, work: Work) -> StepResult:
+        started = time.perf_counter()
         micro_batches = self._split(batch, work)
         totals, (examples, tokens), filler = self._count(batch, micro_batches, work)
         lr = float(self.strategy.optimizer.param_groups[0]["lr"])
@@ -80,7 +90,7 @@ class Updater:
 
     def fail_if_diverged(self, at_end: bool = False) -> None:
         streak = self.non_finite_in_a_row
-        if streak >= _MOST_NON_FINITE or (at_end and streak == self.steps > 0):
+        if streak >= _MOST_NON_FINITE or (at_end and streak >= min(self.steps, _MOST_AT_END) > 0):
             raise RunError(
                 f"the loss or gradient was not finite in {streak} updates in a row, steps {self.steps - streak + 1} "
                 f"to {self.steps}. None of them reached the weights. Lower --lr, or try --precision fp32."
@@ -176,6 +186,7 @@ class Updater:
         penalties = {name: self.strategy.add_penalty(terms) for name, terms in self.penalties.items()}
         on_device = [*attempt.losses.values(), *attempt.peaks.values(), *penalties.values()]
         norms = self.clipping.measure(gradients)
+        self.before_waiting()
         # The update's one wait for the device.
         numbers = iter(torch.cat([torch.stack(on_device).to(norms), norms] if on_device else [norms]).tolist())
         losses, peaks, penalty = (
