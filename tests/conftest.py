@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -7,12 +8,24 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_configure(config):
+    """The other tests expect the CPU's arithmetic, also on a machine that has a GPU."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_mps():
+    with mock.patch("torch.backends.mps.is_available", return_value=False):
+        yield
+
+
 def pytest_collection_modifyitems(items):
     import torch
 
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and `make test-gpu`"))
 
 
 @pytest.fixture(scope="session", autouse=True)

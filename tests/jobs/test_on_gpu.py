@@ -1,5 +1,9 @@
 """Whole jobs on CUDA, against the same jobs on the CPU."""
 
+import json
+import os
+import subprocess
+import sys
 import warnings
 
 import plain
@@ -117,3 +121,65 @@ def test_a_real_lack_of_memory_is_survived():
 def test_benchmark_model_sees_the_peak():
     result = truestep.benchmark_model(torch.nn.Linear(4, 2**16).cuda(), torch.ones(256, 4), runs=3)
     assert result["peak_memory_bytes"] == pytest.approx(256 * 2**16 * 4, rel=0.1)
+
+
+@pytest.mark.parametrize(("kind", "objective"), [("gpt2", "causal"), ("bert", "masked")])
+def test_pretraining(kind, objective, saved_model, tmp_path):
+    def pretrain(name, **settings):
+        corpus = {"train": plain.rows(40), "text": "text", "objective": objective, "from_scratch": True, "dropout": 0}
+        result = truestep.pretrain(model=saved_model(kind), out=tmp_path / name, **corpus, **plain.SGD, **settings)
+        return plain.weights(result.out), result.metrics["loss"]
+
+    (start, _), (expected, loss) = (pretrain(f"cpu{steps}", steps=steps, device="cpu") for steps in (0, 1))
+    ours, our_loss = pretrain("gpu", steps=1, micro_batch_size=7)
+    assert plain.update_error(start, ours, expected) < 0.05
+    assert our_loss == pytest.approx(loss, rel=0.02)
+
+
+def test_chat_and_tagging(saved_model, tmp_path):
+    texts = [row["text"] for row in plain.rows(40)]
+    chats = [{"prompt": text, "response": text.split()[0]} for text in texts]
+    tagged = [{"tokens": text.split(), "tags": ["B-C"] + ["O"] * text.count(" ")} for text in texts]
+    for kind, task, rows in (("llama", "chat", chats), ("bert", "tokens", tagged)):
+        truestep.finetune(model=saved_model(kind), train=rows, task=task, out=tmp_path / task, lr=0.02, steps=30)
+        on_gpu, on_cpu = (truestep.load(tmp_path / task, device=device).predict(rows[:3]) for device in ("cuda", "cpu"))
+        assert on_gpu == on_cpu
+
+
+def test_compression(saved_model, tmp_path, command):
+    rows = plain.rows(60)
+    dense = truestep.finetune(model=saved_model(), train=rows, out=tmp_path / "dense", lr=0.01, steps=9).model
+    settings = {"model": dense, "train": rows, "keep": 0.5, "steps": 2, "ortho_weight": 0.1}
+    on_gpu, on_cpu = (truestep.compress(out=tmp_path / device, device=device, **settings) for device in ("cuda", "cpu"))
+    assert on_gpu.metrics["loss"] == pytest.approx(on_cpu.metrics["loss"], rel=0.1)
+    status, shown, _ = command("bench", on_gpu.model, "--device", "cuda", "--json")
+    assert status == 0
+    assert json.loads(shown)
+
+
+GROUP_OF_ONE = """
+import json, sys, torch, truestep
+torch.distributed.init_process_group("nccl", f"file://{sys.argv[1]}/store", rank=0, world_size=1)
+for strategy in sys.argv[3:]:
+    truestep.finetune(strategy=strategy, out=f"{sys.argv[1]}/{strategy}", **json.loads(sys.argv[2]))
+"""
+
+
+def test_strategies_over_nccl_in_a_group_of_one(saved_model, tmp_path):
+    settings = {
+        "model": saved_model(),
+        "train": plain.rows(27),
+        **plain.SGD,
+        "clip": "norm",
+        "clip_limit": 0.1,
+        "steps": 2,
+    }
+    settings |= {"precision": "fp32", "deterministic": True, "micro_batch_size": 8}
+    start = plain.weights(truestep.finetune(out=tmp_path / "start", **settings | {"steps": 0}).out)
+    expected = plain.weights(truestep.finetune(out=tmp_path / "alone", **settings).out)
+    strategies, loopback = ["ddp", "zero1", "zero2", "fsdp"], {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    arguments = [sys.executable, "-c", GROUP_OF_ONE, tmp_path, json.dumps(settings), *strategies]
+    done = subprocess.run(arguments, env=os.environ | loopback, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for strategy in strategies:
+        assert plain.update_error(start, plain.weights(tmp_path / strategy), expected) < 1e-4
