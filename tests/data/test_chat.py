@@ -148,6 +148,14 @@ def test_answers_that_are_classes_are_not_chat(row, task):
     assert read_first([row(n) for n in range(30)], ColumnSettings(text=text)).schema.task == task
 
 
+def test_the_columns_that_join_the_prompt_are_named(capsys):
+    row = {"System": "s", "history": [["q", "r"]], "user": "a", "assistant": "b"}
+    assert read_first([row], ColumnSettings()).records == [Record(("s", "q", "r", "a", "b"), ROLES)]
+    notes = capsys.readouterr().err
+    assert '"System" is read as the system message' in notes
+    assert '"history" is read as the earlier turns' in notes
+
+
 def test_rows_without_a_prompt_or_an_answer_are_accounted_for():
     rows = [{"q": "a", "r": "b"}, {"q": "a", "r": " "}, {"q": "", "r": "b"}]
     reading = read_first(rows, ColumnSettings(task="chat", text="q", label="r"))
@@ -161,6 +169,7 @@ def test_rows_without_a_prompt_or_an_answer_are_accounted_for():
         ({"role": "asistant", "content": "b"}, 'has the role "asistant"'),
         ({"role": "assistant"}, "must have"),
         ("b", "must have"),
+        ({"role": "assistant", "content": "b", "weight": 0}, 'has "weight": 0'),
         ({"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}, "is a tool call"),
         ({"role": "assistant", "content": [{"type": "image"}]}, "holds something other than text"),
     ],

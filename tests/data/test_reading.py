@@ -1,15 +1,18 @@
 """Columns, task and labels are inferred as a person would, or the reader stops and names the candidates."""
 
 import json
+import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tiny
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.data import labels
+from truestep.data.cells import list_of
 from truestep.data.reading import read_first, read_labelled, read_unlabelled
 from truestep.data.settings import ColumnSettings
 from truestep.jobs.inspect import inspect
@@ -53,6 +56,11 @@ def with_labels(cells, name="label", **flags):
         ({"word": "word{}", "language": ["en", "de"], "source": ["web"]}, ("word",), "language"),
         ({"review": [{"text": "a b c"}], "meta": [{"label": "a"}, {"label": "b"}]}, ("review.text",), "meta.label"),
         ({"id": "{}", "text": PROSE}, ("text",), None),
+        ({"text": PROSE, "user_id": [7, 8], "label_id": [0, 1]}, ("text",), "label_id"),
+        ({"text": PROSE, "categoryId": [0, 1]}, ("text",), "categoryId"),
+        ({"id": "{}", "text": PROSE, "price": "{}.5"}, ("text",), "price"),
+        ({"User": "Ann Lee{}", "Message": PROSE, "Category": ["a", "b"], "Response": OTHER_PROSE}, ("Message",),
+         "Category"),
     ],
 )  # fmt: skip
 def test_columns_are_inferred(columns, text, label):
@@ -72,6 +80,19 @@ def test_ambiguity_names_the_candidates_and_flags_settle_it():
         read(rows, label="urgncy")
     with pytest.raises(InputError, match="both the label and an input"):
         read(rows, text="first", label="first")
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"review": PROSE, "price": "{}.5", "department": ["a", "b"]}, "could be in price, department"),
+        ({"review": PROSE, "Ticket Type": ["a", "b"], "Tags": ["vip,eu", "", "eu"]}, "could be in Ticket Type, Tags"),
+        ({"query": PROSE, "intent": ["a", "b"], "response": OTHER_PROSE}, '--task chat or --label "intent"'),
+    ],
+)
+def test_two_good_readings_are_both_named(columns, message):
+    with pytest.raises(InputError, match=message):
+        read(table(**columns))
 
 
 def test_a_file_sorted_by_label_is_seen_whole():
@@ -134,6 +155,10 @@ def test_scores(cells, targets):
         (["billing, late", "billing, twice", "other"], "--task multilabel or --task classification"),
         (["joy;fun", "sad;bad", "calm"], "--task multilabel or --task classification"),
         ([f"answer {at}" for at in range(30)], "--task chat"),
+        (["2.1", "2.10", "3.1"] * 2, "2.1 and 2.10 .* --task classification or --task regression"),
+        ([f"{at % 30}%" for at in range(90)], 'amounts such as "0%"'),
+        ([f"${at}.99" for at in range(30)], "without its unit"),
+        ([[[0, 3, "PER"]], []], "spans.*To tag entities"),
     ],
 )
 def test_unclear_labels_are_refused(cells, message):
@@ -147,6 +172,9 @@ def test_unclear_labels_are_refused(cells, message):
         [["b", "a"], ["c"], ["a"]],
         ['["b", "a"]', '["c"]', '["a"]'],
         ["['b', 'a']", "['c']", "['a']"],
+        ["['b' 'a']", "['c']", "['a']"],
+        ["[1 0]", "[2]", "[0]"],
+        ["[b, a]", "[c]", "[a]"],
         [[1, 1, 0], [0, 0, 1], [1, 0, 0]],
         ["b, a", "c", "a", "b"],
         ["b;a;a", "c", "a", "b"],
@@ -158,6 +186,21 @@ def test_several_labels(cells):
     reading = with_labels(cells)
     assert reading.schema.task == "multilabel"
     assert [record.target for record in reading.records[:3]] == [(0, 1), (2,), (0,)]
+
+
+def test_what_python_and_numpy_print_is_read_back():
+    draw = random.Random(0)
+    for _ in range(200):
+        items = ["".join(draw.choices("a1 '\",.-\\[]", k=draw.randint(1, 5))) for _ in range(draw.randint(0, 30))]
+        assert list_of(str(np.array(items))) == list_of(str(items)) == items
+
+
+def test_a_mark_for_no_value_is_pointed_out_among_numbers_alone(capsys):
+    assert with_labels(["yes", "no", "None"]).schema.labels == ("no", "None", "yes")
+    assert with_labels(["[bug]", "[idea]"]).schema.task == "classification"
+    assert not capsys.readouterr().err
+    with_labels(["0.0", "1.0", "nan"])
+    assert '"nan" counts as a class' in capsys.readouterr().err
 
 
 def test_an_empty_list_is_a_label_and_an_empty_cell_is_none():
@@ -207,6 +250,20 @@ def test_choices_that_are_numbers_are_named_one_way_throughout():
 def test_an_index_from_one_is_refused():
     with pytest.raises(InputError, match=r'row 2: label "2" names none.*index from 0'):
         read(table(question=PROSE, left=["a"], right=["b"], label=[1, 2]), choices=["left", "right"])
+
+
+@pytest.mark.parametrize(("answers", "warns"), [([1, 2], True), ([0, 1], False)])
+def test_answers_that_may_count_from_one_are_pointed_out(answers, warns, capsys):
+    read(table(question=PROSE, choices=[["a", "b", "c"]], answer=answers))
+    assert ("none is 0" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("classes", ["ab", "01"])
+def test_a_total_and_a_header_in_another_case_are_no_classes(classes):
+    strays = [{"text": "Text", "label": "LABEL"}, {"text": "Total", "label": 40}]
+    reading = read([*table(text=PROSE, label=list(classes)), *strays])
+    assert reading.schema.labels == tuple(classes)
+    assert reading.left_out == {"repeating the header": ["row 41"], "with a total": ["row 42"]}
 
 
 def test_every_row_is_accounted_for(tmp_path, capsys):
@@ -274,7 +331,8 @@ def test_a_model_of_pairs_refuses_single_texts():
 
 def test_inspect(tmp_path, capsys):
     rows = table(3, text=["my card", "\x1b[2J cat", "dog"], label=["b", "a"])
-    tiny.tokenizer().save_pretrained(tmp_path)
+    tiny.save(tmp_path)
+    capsys.readouterr()  # Saving imports libraries that may print.
     inspect(rows, NO_FLAGS, as_json=True, model=str(tmp_path))
     summary = json.loads(capsys.readouterr().out)
     assert summary.pop("tokens")["first"] == [["[CLS]", "my", "card", "[SEP]"]]

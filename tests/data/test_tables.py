@@ -142,6 +142,8 @@ def test_json_keeps_numbers_as_written_and_nests_by_dotted_path(save):
         ("\t", ['"Wholly quoted"', '"Yes," she said', 'a 5" nail']),
         ("\t", ["plain"] * 5000 + ['"late, and never closed', "plain"]),
         (",", ['"Great" product', "plain", '"never closed', "plain"]),
+        (",", ["plain", '"Great screen', "nothing between", 'the tv is 55"', "plain"]),
+        (";", ["plain", '"Great screen', 'the tv is 55"']),
     ],
 )
 def test_bare_quotes_swallow_no_rows(save, delimiter, texts):
@@ -189,6 +191,12 @@ def test_a_place_is_the_line_on_which_the_row_starts(save):
         ("a.csv", "Complaint\nit came late\nit is broken\n", ["it came late", "it is broken"]),
         ("a.csv", "it came late\nit is broken\n", ["it came late", "it is broken"]),
         ("a.txt", "so late\nGood, quality\nno use\nit broke", ["so late", "Good, quality", "no use", "it broke"]),
+        (
+            "a.txt",
+            "I paid 1,200 twice\nI want 3,500\nwhere is it",
+            ["I paid 1,200 twice", "I want 3,500", "where is it"],
+        ),
+        ("a.txt", "it cost 3,50 euros\n" * 8, ["it cost 3,50 euros"] * 8),
         ("a.json", '["one", ""]', ["one", ""]),
     ],
 )
@@ -204,6 +212,27 @@ def test_a_class_named_like_a_column_is_no_header(save):
     rows = [("where is the parcel now", "question"), ("it is late", "gripe"), ("how do I pay", "question")]
     assert cells(save(delimited(rows))) == rows
     assert cells(save(delimited([("Satz", "Art"), *rows[1:]]))) == rows[1:]
+
+
+@pytest.mark.parametrize(("at", "label"), [(0, "Feedback"), (1, "Feedback"), (12, "Feedback"), (12, "Comment")])
+def test_a_row_of_known_names_does_not_displace_the_header(save, at, label):
+    rows = [(f"parcel {number} came late", ("Sales", "Feedback")[number % 2]) for number in range(20)]
+    rows.insert(at, ("Question", label))
+    assert cells(save(delimited([("Subject", "Category"), *rows]))) == rows
+
+
+@pytest.mark.parametrize("rows", [[("hello there", "greeting"), *ROWS], [("Refund",), ("it is late",), ("so am I",)]])
+def test_a_guessed_header_is_announced_and_a_column_number_overrules_it(save, capsys, rows):
+    path = save(delimited(rows))
+    assert cells(path) == rows[1:]
+    assert f"line 1 ({', '.join(rows[0])}) is read as the header" in capsys.readouterr().err
+    assert cells(path, expect=["1"]) == cells(path, expect=["column1"]) == rows
+    assert cells(save(delimited()), expect=["1"]) == ROWS
+
+
+def test_a_letter_with_a_comma_on_each_line_is_one_cell(save):
+    rows = [("Hello,\nit is late, again\nthanks", "x"), ("Hi,\nthanks", "z"), ("plain", "x")]
+    assert cells(save(delimited([HEADER, *rows]))) == rows
 
 
 def test_expected_names_find_the_header(save):

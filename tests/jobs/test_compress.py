@@ -12,6 +12,7 @@ from truestep.core.errors import InputError
 from truestep.data.settings import ColumnSettings
 from truestep.jobs import compress as job
 from truestep.jobs.evaluate import evaluate
+from truestep.jobs.inspect import inspect
 from truestep.models.compressed import WEIGHTS
 
 
@@ -75,6 +76,26 @@ def test_a_language_model_is_compressed_on_plain_text(tmp_path, kind, auto, monk
     sides = truestep.compress(**settings, keep=0.5, steps=1, out=tmp_path / "small").details["compression"]
     assert sides["dense"]["score"] == pytest.approx(dense.metrics["perplexity"], rel=1e-4)
     assert sides["compressed"]["parameters"] < sides["dense"]["parameters"]
+
+
+def test_the_models_own_length_is_the_default_and_a_holdout_comes_with_a_warning(tmp_path, classifier, capsys):
+    file = classifier["train"]
+    dense = truestep.finetune(model=classifier["model"], train=file, max_length=4, steps=0, out=tmp_path / "dense")
+    small = truestep.compress(model=dense.out, train=file, epochs=0, decomposition="svd", out=tmp_path / "small")
+    assert truestep.load(small.model).schema.max_length == 4
+    assert "dense model may have trained on them" in capsys.readouterr().err
+    inspect(file, ColumnSettings(), as_json=True, model=str(small.out))
+    assert json.loads(capsys.readouterr().out)["tokens"]["most"] == 4
+
+
+def test_a_base_model_reads_prompts_and_responses_as_chat(tmp_path):
+    file = write(tmp_path / "rows.jsonl", [{"prompt": text, "response": "yes"} for text in sentences(8)])
+    model = tiny.save(tmp_path / "start", "llama", transformers.AutoModelForCausalLM)
+    scores = evaluate(model, file, ColumnSettings(task="chat"))
+    assert evaluate(model, file, ColumnSettings()) == scores != evaluate(model, file, ColumnSettings(text="prompt"))
+    result = truestep.compress(model=model, train=file, eval=file, epochs=0, decomposition="svd", out=tmp_path / "out")
+    dense = result.details["compression"]["dense"]["score"]
+    assert dense == pytest.approx(scores["metrics"][result.details["metric"]], rel=1e-4)
 
 
 def test_calibration_beats_plain_svd_and_no_epochs_means_no_training(tmp_path, classifier):

@@ -71,6 +71,9 @@ def test_a_decoder_in_onnx_generates_what_its_source_does(tmp_path):
     export(str(tmp_path / "small"), "onnx", False, str(tmp_path / "onnx"))
     served, arguments = truestep.load(tmp_path / "onnx"), (tiny.tokenizer("llama"), [[7, 8, 9], [10]], "[SEP]", 6)
     assert generate(served.model, *arguments) == generate(model, *arguments)
+    source = truestep.load(tmp_path / "small")
+    source.max_new_tokens = served.max_new_tokens = 4
+    assert served.predict(TEXTS) == source.predict(TEXTS) != [""] * 3
 
 
 def test_an_export_that_differs_from_its_source_is_not_written(tmp_path, monkeypatch):

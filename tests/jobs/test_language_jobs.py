@@ -239,7 +239,7 @@ def test_tagging_takes_the_stock_update(kind):
     assert_stock_update(TAGGER, start, result, rows)
 
 
-def test_a_tagger_finds_spans_and_tags_every_word_of_a_long_text(tmp_path):
+def test_a_tagger_finds_spans_and_tags_every_word_of_a_long_text(tmp_path, capsys):
     train = [
         tagged(f"{text} red zebra {text}") for text in sentences(30, 3) if "red" not in text and "zebra" not in text
     ]
@@ -256,6 +256,11 @@ def test_a_tagger_finds_spans_and_tags_every_word_of_a_long_text(tmp_path):
     assert main(["predict", str(result.model), "new.jsonl", "--out", "tags.csv"]) == 0
     with (tmp_path / "tags.csv").open() as file:
         assert [len(row["prediction"].split()) for row in csv.DictReader(file)] == [150, 0]
+    rows = [tagged("the red zebra"), tagged("@ann , cat"), {"words": ["red cat", "was"], "tags": ["B-PET", "O"]}]
+    (tmp_path / "gold.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert main(["predict", str(result.model), "gold.jsonl", "--out", "tags.csv"]) == 0
+    assert "the red zebra,O B-PET I-PET," in (tmp_path / "tags.csv").read_text()
+    assert evaluated(capsys, result.model, "tags.csv") == evaluated(capsys, result.model, "gold.jsonl")
 
 
 def test_inspect_shows_what_is_trained_on(tmp_path, capsys):

@@ -90,6 +90,31 @@ def test_predict_keeps_every_row_and_runs_no_formula(trained, tmp_path, command)
     assert command("predict", trained(), source, "--out", source)[0] == 2
 
 
+def test_predict_gives_the_input_back_as_it_was(trained, tmp_path, command):
+    rows = [{"id": 7, "ok": True, "n": None, "m": {"a": 1.5}, "text": "red", "tags": ["a", "b"]}] * 1000
+    rows.append({"text": "blue", "late": [1]})
+    (source := tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert command("predict", trained(), source, "--out", tmp_path / "out.jsonl")[0] == 0
+    written = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [dict(list(row.items())[:-2]) for row in written] == rows
+    assert "lacks late" in command("predict", trained(), source, "--out", tmp_path / "out.csv")[2]
+    assert json.loads(read(tmp_path / "out.csv")[0]["tags"]) == ["a", "b"]
+
+
+def test_predict_refuses_what_it_cannot_honour(trained, tmp_path, command, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (source := tmp_path / "in.csv").write_text("id,text\n")
+    arguments = ("predict", trained(), source, "--out=~/out.csv")
+    assert "a header and no rows" in command(*arguments)[2]
+    source.write_text("id,text\n1,red\n")
+    assert 'no column "nothere"' in command(*arguments, "--label", "nothere")[2]
+    assert not (tmp_path / "out.csv").exists()
+    assert command(*arguments)[0] == 0
+    assert len(read(tmp_path / "out.csv")) == 1
+    with pytest.raises(truestep.InputError, match="a dict is one row"):
+        truestep.load(trained()).predict({"text": ["red", "blue"]})
+
+
 def test_evaluate_shows_classes_and_the_baseline_and_names_an_unknown_label(trained, tmp_path, command):
     rows = plain.rows(20, seed=1)
     status, shown, _ = command("evaluate", trained(), plain.write_csv(tmp_path / "dev.csv", rows))

@@ -21,6 +21,8 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _EXPONENT = r"(e[+-]?\d+)?"
 _WITH_POINT = re.compile(r"[+-]?(?=\.?\d)(\d*|[1-9]\d{0,2}([, ']\d{3})+)(\.\d*)?" + _EXPONENT)
 _WITH_COMMA = re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([. ']\d{3})+)(,\d+)?" + _EXPONENT)
+# A text or a number in a printed list, and the gap where NumPy leaves out the comma before the next.
+_LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\d.]+)(\s+(?=['"\d-]))?""")
 NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 
@@ -67,19 +69,23 @@ def text_of(cell: Cell) -> str:
 
 
 def list_of(cell: Cell) -> list[Cell] | None:
-    """The list in a cell, also where an export wrote it out as JSON or as Python prints it."""
+    """The list in a cell, also where an export wrote it out as JSON or as Python or NumPy prints it."""
     if not isinstance(cell, str):
         return cell if isinstance(cell, list) else None
     text = cell.strip()
     if not (text.startswith("[") and text.endswith("]")):
         return None
-    parsers: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
+    parsers: tuple[Callable[[str], Any], ...] = (json.loads, _printed_list)
     for parse in parsers:
         try:
             return as_cell(parse(text))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return None
+
+
+def _printed_list(text: str) -> Any:
+    return ast.literal_eval(_LIST_ITEM.sub(lambda match: match[1] + "," * bool(match[2]), text))
 
 
 def name_key(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema
+from truestep.core.messages import say
 from truestep.data import names
 from truestep.data.cells import Cell, Cells, list_of, listing, name_key, quote, text_of
 from truestep.data.chat_template import ASSISTANT, ChatTemplate
@@ -43,10 +44,18 @@ class Chat(TaskFormat):
             return False
         # A question's answer or an input's output may also be a class or a number.
         is_plainly_chat = name_key(prompt[0]) == "instruction" or answers.key not in ("answer", "output")
-        return is_plainly_chat or (answers.words > 1 and not answers.repeats)
+        is_chat = is_plainly_chat or (answers.words > 1 and not answers.repeats)
+        if is_chat and not (clues.asked.label or clues.known.task == self.name or name_key(prompt[0]) == "instruction"):
+            _refuse_classes_beside(clues, prompt, response)
+        return is_chat
 
     def columns(self, clues: Clues) -> Schema:
         prompt, response = self._find(clues)
+        for column in clues.survey.columns.values():
+            if column.key in SYSTEM and column.values:
+                say(f"{clues.survey.table.name}: {quote(column.name)} is read as the system message.")
+            elif column.name == "history" and any(map(list_of, column.values)):
+                say(f'{clues.survey.table.name}: "history" is read as the earlier turns.')
         return Schema(self.name, prompt or find_texts(clues), response if clues.labelled else None)
 
     def inputs(self, schema: Schema, cells: Cells) -> Record:
@@ -83,7 +92,7 @@ class Chat(TaskFormat):
         asked = clues.asked
         prompt = asked.text or clues.known_columns(clues.known.text)
         prompt = prompt or tuple(name for name in clues.survey.columns if _holds_conversations(clues, name))[:1]
-        if not prompt and (prompt := first(PROMPTS, [asked.label])):
+        if not prompt and (prompt := first(PROMPTS, [asked.label, _user_names(clues.survey)])):
             prompt += first(CONTEXTS, [asked.label, *prompt])
         response = first([asked.label, clues.known.label, *RESPONSES], prompt)
         if not response and prompt and _holds_conversations(clues, prompt[0]):
@@ -94,6 +103,21 @@ class Chat(TaskFormat):
 def conversation(messages: Any) -> Record:
     """The record of a prompt or of a list of messages, as Python code gives them."""
     return _record(_conversation(messages) or [("user", text_of(messages))])
+
+
+def _user_names(survey: Survey) -> str | None:
+    """A column "user" that tells who wrote, and not what: it has no sentences, and no "assistant" answers it."""
+    user = survey.table.find("user")
+    return user if user and survey[user].words < 3 and not survey.table.find("assistant") else None
+
+
+def _refuse_classes_beside(clues: Clues, prompt: Sequence[str], response: str) -> None:
+    for column in clues.columns({*prompt, response}):
+        if column.last_key in names.LIKELY_LABEL and column.repeats and len(column.values) > 1:
+            raise InputError(
+                f"{clues.survey.table.name}: the model could learn to write {quote(response)} or to predict "
+                f"{quote(column.name)}. Say which with --task chat or --label {quote(column.name)}."
+            )
 
 
 def _holds_conversations(clues: Clues, column: str) -> bool:
@@ -131,6 +155,8 @@ def _message(item: Cell, number: int) -> Message:
     name = text_of(item.get("role") or item.get("from", "")).lower()
     if (role := ROLES.get(name, name)) not in KNOWN_ROLES:
         raise InputError(f"message {number} has the role {quote(name)}; use one of {listing(KNOWN_ROLES)}.")
+    if role == ASSISTANT and text_of(item.get("weight", "")) in ("0", "0.0"):
+        raise InputError(f'message {number} has "weight": 0, but every answer is trained on. Remove it or its weight.')
     content = item.get("content") or item.get("value") or item.get("text") or ""
     parts = [content] if isinstance(content, str) else content if isinstance(content, list) else [None]
     texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in parts]

@@ -7,12 +7,13 @@ from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema
+from truestep.core.messages import warn
 from truestep.data import names
 from truestep.data.cells import Cells, list_of, listing, quote, text_of
 from truestep.data.columns import Clues, find_choices, find_label, find_question
 from truestep.data.labels import label_key
 from truestep.data.survey import Survey
-from truestep.data.task_format import IndexOf, Parser, TaskFormat, is_header, label_in, texts_in
+from truestep.data.task_format import IndexOf, Parser, TaskFormat, is_header, label_in, label_values, texts_in
 from truestep.data.tokenise import tokenise
 
 # The ways to name the right choice. Each gives, from the choices' texts and their own keys, what names each choice.
@@ -47,6 +48,11 @@ class MultipleChoice(TaskFormat):
         head = [row.cells for row in islice(survey.table, 1000) if label_in(row.cells, schema)]
         sample = [(label_in(cells, schema), *_choices(cells, schema)) for cells in head if not is_header(cells)]
         naming = max(NAMINGS, key=lambda way: sum(_find(label, way(*rest)) is not None for label, *rest in sample))
+        if naming is NAMINGS[1] and "0" not in map(label_key, label_values(survey, schema)):
+            warn(
+                f"{survey.table.name}: the answers are read as indices from 0, yet none is 0. "
+                "If they count from 1, subtract 1 or write letters."
+            )
 
         def parse(cells: Cells) -> Record:
             (choices, keys), label = _choices(cells, schema), label_in(cells, schema)

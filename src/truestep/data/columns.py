@@ -77,11 +77,12 @@ def find_label(clues: Clues, taken: Collection[str], preferred: Iterable[str] = 
         if named := [column for column in columns if key == column.key] or [c for c in columns if key == c.last_key]:
             return _only(survey, named)
     others = [column for column in columns if not column.is_bookkeeping]
-    found = [column for column in others if column.last_key in names.LIKELY_LABEL] or [
-        column for column in others if _could_be_labels(column, alone=len(others) == 1)
-    ]
+    found = [column for column in others if column.last_key in names.LIKELY_LABEL]
+    if all(column.last_key in names.WEAK_LABEL for column in found):
+        found = [column for column in others if column in found or _could_be_labels(column, alone=len(others) == 1)]
     found = _narrow(
-        found,
+        found
+        or [column for column in columns if column.last_key.removesuffix("id") in {*names.LABEL, *names.LIKELY_LABEL}],
         lambda column: _has_labels_of(column, known),
         lambda column: len(column.values) > 1,
         lambda column: column.name == usual,

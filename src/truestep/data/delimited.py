@@ -74,8 +74,11 @@ class Delimited:
 
     def _holds_rows(self, cells: list[str]) -> bool:
         """Whether two bare quotes that happen to pair up have made one row of several."""
-        text = "\t".join(cells)
-        return self.delimiter == "\t" and text.count("\t") == (self.width - 1) * (text.count("\n") + 1)
+        text = self.delimiter.join(cells)
+        marks = text.count(self.delimiter)
+        # A letter may have a comma on each line too, but a space or the line's end follows those.
+        is_prose = self.delimiter != "\t" and 2 * len(re.findall(re.escape(self.delimiter) + r"\s", text)) >= marks
+        return marks == (self.width - 1) * (text.count("\n") + 1) and not is_prose
 
     def _by_line(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
         """One row to a line, in which a quote is a character like any other, unless it is needed as quoting."""
@@ -155,7 +158,9 @@ def _is_table(rows: list[list[str]], delimiter: str, sample: str) -> bool:
         return False
     # In sentences, a space follows each comma. So it does in some typed tables, but those have a column of labels.
     unquoted = "".join(sample.split('"')[::2])
-    if delimiter == "\t" or unquoted.count(delimiter + " ") < 0.8 * unquoted.count(delimiter):
+    marks = unquoted.count(delimiter)
+    in_numbers = len(re.findall(r"(?<=\d),(?=\d{3}\b|\d+ )", unquoted)) if delimiter == "," else 0  # "1,200 dollars"
+    if delimiter == "\t" or unquoted.count(delimiter + " ") + in_numbers < 0.8 * marks:
         return True
     has_labels = any(len(set(column[1:])) <= len(column) / 2 for column in zip(*regular, strict=True))
-    return has_labels and len(regular) > max(3, 0.9 * len(rows))
+    return has_labels and in_numbers <= marks / 2 and len(regular) > max(3, 0.9 * len(rows))

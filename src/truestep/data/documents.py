@@ -12,6 +12,7 @@ from truestep.core.errors import InputError
 from truestep.core.messages import plural, say
 from truestep.core.settings import Source
 from truestep.data.cells import listing, quote
+from truestep.data.chat import Chat
 from truestep.data.columns import Clues, find_texts
 from truestep.data.files import File
 from truestep.data.survey import Survey
@@ -81,6 +82,13 @@ class Documents:
             if not isinstance(text, str):
                 raise InputError(f"{place}: {quote(column)} holds a list, not a text. Name another column with --text.")
             yield Document(place, iter([text[start : start + PIECE] for start in range(0, len(text), PIECE)]))
+
+
+def holds_chat(source: Source, encoding: str | None) -> bool:
+    """Whether a source is a table of conversations, which as a corpus would be its prompts alone."""
+    if _is_path(source) and not os.fspath(source).lower().removesuffix(".gz").endswith(TABLES):
+        return False
+    return Chat().fits(Clues(Survey(open_table(source, encoding=encoding, limit=math.inf), HEAD)))
 
 
 def _is_path(source: Source) -> bool:

@@ -23,13 +23,10 @@ def by_position(index: int) -> str:
 
 def named_header(rows: Grid, expect: Collection[str]) -> int | None:
     """The row near the top with the most column names that we or the caller know."""
-    known = names.KNOWN | {name_key(name) for name in expect}
     best, most = None, 0
     for index, row in enumerate(rows[:MAX_TITLE_ROWS]):
-        hits = len(
-            {name_key(cell) for cell in row[:TELLING_COLUMNS] if len(cell) < 200 and not is_number(cell)} & known
-        )
-        if hits > most and (hits > 1 or _could_head(rows, index)):
+        hits = _known_names(row, expect)
+        if hits > most and (hits > 1 or _could_head(rows, index)) and not _is_inside_table(rows, index):
             best, most = index, hits
     return best
 
@@ -50,6 +47,12 @@ def find_header(rows: Grid, expect: Collection[str], is_plain_text: bool) -> int
     return next((index for index in [*after_gap[:1], full[0]] if _heads(rows, index)), None)
 
 
+def is_guess(rows: Grid, expect: Collection[str]) -> bool:
+    """Whether a header in the first row might as well be a short row of data: no known name, and no numbers."""
+    has_numbers = any(_is_numeric(top) or (cells and all(map(_is_numeric, cells))) for top, cells in _columns(rows, 0))
+    return not (has_numbers or _known_names(rows[0], expect))
+
+
 def column_names(header: Sequence[str], rows: Grid) -> dict[int, str]:
     """The name of each position that has a name or any content. Names are made distinct."""
     found: dict[int, str] = {}
@@ -60,6 +63,17 @@ def column_names(header: Sequence[str], rows: Grid) -> dict[int, str]:
             seen[name] += 1
             found[at] = name if seen[name] == 1 else f"{name} ({seen[name]})"
     return found
+
+
+def _known_names(row: Sequence[str], expect: Collection[str]) -> int:
+    keys = {name_key(cell) for cell in row[:TELLING_COLUMNS] if len(cell) < 200 and not is_number(cell)}
+    return len(keys & (names.KNOWN | set(map(name_key, expect))))
+
+
+def _is_inside_table(rows: Grid, index: int) -> bool:
+    """Whether a row follows a run of rows as wide as itself, or follows one and has a value that recurs below."""
+    wide = [_filled(row) >= _filled(rows[index]) for row in rows[:index]]
+    return sum(wide[-3:]) == 3 or (any(wide) and any(top in cells for top, cells in _columns(rows, index)))
 
 
 def _filled(row: Sequence[str]) -> int:

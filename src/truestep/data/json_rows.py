@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -11,9 +12,20 @@ from truestep.data.files import File
 
 Objects = Callable[[], Iterable[tuple[int, Any]]]
 
-# Numbers stay as they are written. NaN is how Python exports a missing value.
+
+@dataclass(slots=True)
+class Number:
+    """A number as the file writes it, so that 1.50 and 1.5 can be different labels."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+# NaN is how Python exports a missing value.
 _DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda word: "" if word == "NaN" else word, strict=False
+    parse_int=Number, parse_float=Number, parse_constant=lambda word: "" if word == "NaN" else word, strict=False
 )
 _FIELDS_OF_ONE_ROW = {"messages", "conversations", "choices"}
 

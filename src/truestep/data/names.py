@@ -34,6 +34,7 @@ SCORE = _names("score rating similarity relatedness price value")
 MANY_LABELS = _names("labels tags categories classes topics emotions genres")
 LIKELY_LABEL = SCORE | MANY_LABELS | _names("category intent sentiment topic emotion tag stars y quality isduplicate")
 LIKELY_LABEL |= set(ANSWER)
+WEAK_LABEL = _names("price value tag tags")  # As often a detail of the row as the thing to predict.
 CHOICE_LIST = _names("choices options endings candidates alternatives")
 CHOICE = re.compile(r"(choice|option|opt|ending|answer|alternative|sol)(\d+|[a-j])")
 QUESTION = ("context", "passage", "ctx", "premise", "sent1", "sent2", "goal", "question", "stem", "questionstem")
@@ -48,6 +49,6 @@ KNOWN = (
     | LIKELY_TEXT
     | LIKELY_LABEL
     | CHOICE_LIST
-    | {*LABEL, "id", "idx", "index"}
+    | {*LABEL, "id", "idx", "index", "tokens", "words", "instruction", "messages", "conversations"}
     | {name for pair in PAIRS for name in pair}
 )

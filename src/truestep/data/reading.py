@@ -8,16 +8,15 @@ from truestep.core.examples import Record, Schema
 from truestep.core.messages import plural, say, warn
 from truestep.core.settings import Source
 from truestep.data import labels
-from truestep.data.cells import listing, quote
+from truestep.data.cells import NO_NUMBER, is_number, listing, quote
 from truestep.data.columns import NOTHING, Clues
 from truestep.data.settings import ColumnSettings
 from truestep.data.survey import Survey
 from truestep.data.tables import HEAD, Row, Table, open_table
-from truestep.data.task_format import is_header
+from truestep.data.task_format import TOTALS, is_header, total_row
 from truestep.data.tasks import TASKS
 
 EMPTY, UNLABELLED, HEADER, TOTAL = "with no text", "with no label", "repeating the header", "with a total"
-TOTALS = {"total", "total:", "grand total", "sum"}  # A spreadsheet's last row, whose number would be a wild score.
 
 
 @dataclass
@@ -78,6 +77,12 @@ def read_first(source: Source, columns: ColumnSettings, known: Schema | None = N
     for group in labels.look_alikes(schema.labels)[:10]:
         alike = " and ".join(map(quote, group))
         warn(f"{clues.survey.table.name}: the labels {alike} look alike, but count as different classes.")
+    words = [name for name in schema.labels if not is_number(name)]
+    if 0 < len(words) < len(schema.labels) and all(word.lower() in NO_NUMBER for word in words):
+        warn(
+            f"{clues.survey.table.name}: among numbers, {quote(words[0])} counts as a class of its own. "
+            "If it means that a row has no label, empty those cells."
+        )
     return _read(clues.survey, schema, indexed=keeps_head)
 
 
@@ -109,7 +114,7 @@ def _gather(source: Source, columns: ColumnSettings, task: str | None, known: Sc
     else:
         table = open_table(source, encoding=columns.encoding, expect=expect)
     text, choices = tuple(map(table.column, columns.text)), tuple(map(table.column, columns.choices))
-    label = table.column(columns.label) if columns.label and labelled else None
+    label = table.column(columns.label) if columns.label else None
     if label in (*text, *choices):
         raise InputError(f"{table.name}: column {quote(label)} cannot be both the label and an input.")
     return Clues(Survey(table, None if labelled else HEAD), Schema(task or "", text, label, choices), known, labelled)
@@ -142,10 +147,10 @@ def _read(survey: Survey, schema: Schema, indexed: bool) -> Reading:
         meanings = listing(f"{index} = {label}" for index, label in enumerate(schema.labels))
         say(f"{table.name}: its labels are read as indices into the model's: {meanings}.")
     parse = task.parser(survey, schema, labels.lookup(indices, schema.labels))
-    reading, halves = Reading(table.name, schema), []
+    reading, halves, footer = Reading(table.name, schema), [], total_row(survey, schema)
     for row in table:
-        if schema.label and row.cells[schema.label] == schema.label and is_header(row.cells):
-            reading.left_out.setdefault(HEADER, []).append(row.place)
+        if row.cells == footer or (schema.label and is_header(row.cells)):
+            reading.left_out.setdefault(TOTAL if row.cells == footer else HEADER, []).append(row.place)
             continue
         try:
             record = parse(row.cells)

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import islice
 
 from truestep.data import names
-from truestep.data.cells import NO_NUMBER, is_number, name_key, text_of
+from truestep.data.cells import NO_NUMBER, Cells, is_number, name_key, text_of
 from truestep.data.tables import Table
 
 ENOUGH = 2000  # So many distinct values show what kind of column it is.
@@ -64,9 +64,11 @@ class Survey:
         self.table = table
         self.columns = {name: Column(name) for name in table.columns}
         self.rows = 0
+        self.last: Cells = {}
         rows = islice(table, limit)
         while chunk := [row.cells for row in islice(rows, 1000)]:
             self.rows += len(chunk)
+            self.last = chunk[-1]
             for name, column in self.columns.items():
                 column.complete = column.complete and len(column.values) < ENOUGH
                 if column.complete:

@@ -15,7 +15,7 @@ from truestep.data.cells import MAX_CELL, Cells, as_cell, flatten, listing, name
 from truestep.data.conll import as_conll
 from truestep.data.delimited import Delimited
 from truestep.data.files import File
-from truestep.data.header import by_position, column_names, find_header, is_blank, named_header
+from truestep.data.header import by_position, column_names, find_header, is_blank, is_guess, named_header
 from truestep.data.json_rows import Objects, open_json, rows_in
 
 HEAD = 1000  # The rows from which the header and the columns are told.
@@ -26,6 +26,7 @@ class Row(NamedTuple):
     unit: str
     number: int
     cells: Cells  # Has every column of its table.
+    original: dict[str, Any] | None = None  # The object in a JSON file, with its types and its nesting.
 
     @property
     def place(self) -> str:
@@ -91,7 +92,7 @@ def open_table(
     with file.text() as stream:
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', stream.read(1000)) and file.suffix not in (".csv", ".tsv")
     if looks_like_json or file.suffix in (".json", ".jsonl", ".ndjson"):
-        return _from_objects(file.name, *open_json(file), limit)
+        return _from_objects(file.name, *open_json(file), limit, is_json=True)
     lines = Delimited(file, expect)
     if conll := as_conll(file, expected=tagged):
         return _from_objects(file.name, "line", lambda: conll, limit)
@@ -99,11 +100,20 @@ def open_table(
 
 
 def _from_grid(name: str, unit: str, grid: NumberedGrid, expect: Collection[str], is_plain_text: bool = False) -> Table:
-    first = next((index for index, (_, cells) in enumerate(grid) if not is_blank(cells)), None)
-    if first is None:
+    filled = ((index, number) for index, (number, cells) in enumerate(grid) if not is_blank(cells))
+    if (top := next(filled, None)) is None:
         raise InputError(f"{name} is empty.")
+    filled.close()
+    first, top_number = top
     head = [cells for _, cells in islice(grid, first, first + HEAD)]
     at = find_header(head, expect, is_plain_text)
+    if at == 0 and is_guess(head, expect):
+        place = f"{name}: {unit} {top_number} ({listing(head[0], 3)})"
+        if any(re.fullmatch(r"(column)?[1-9]\d*", name_key(column)) for column in expect):
+            say(f"{place} is read as data, since columns go by number. If it is the header, give --text its name.")
+            at = None
+        else:
+            say(f"{place} is read as the header. If it is data, give the text column's number, as in --text 1.")
     header, body = ([], head) if at is None else (head[at], head[at + 1 :])
     if titles := sum(not is_blank(cells) for cells in head[: at or 0]):
         say(f"{name}: passed over {plural(titles, unit)} above the header.")
@@ -137,8 +147,8 @@ def _from_grid(name: str, unit: str, grid: NumberedGrid, expect: Collection[str]
     return Table(name, columns, rows, has_header=at is not None)
 
 
-def _from_objects(name: str, unit: str, objects: Objects, limit: float) -> Table:
-    def fields() -> Iterator[tuple[int, Cells]]:
+def _from_objects(name: str, unit: str, objects: Objects, limit: float, is_json: bool = False) -> Table:
+    def rows(empty: Cells) -> Iterator[Row]:
         for number, value in objects():
             try:
                 if isinstance(value, list | tuple):
@@ -146,12 +156,15 @@ def _from_objects(name: str, unit: str, objects: Objects, limit: float) -> Table
                 cell = as_cell(value, limit=limit)
             except InputError as error:
                 raise InputError(f"{name}, {unit} {number}: {error}") from None
-            yield number, flatten(cell) if isinstance(cell, dict) else {"text": cell}
+            if isinstance(cell, dict):
+                yield Row(unit, number, empty | flatten(cell), value if is_json else None)
+            else:
+                yield Row(unit, number, empty | {"text": cell})
 
-    empty = {column: "" for _, cells in islice(fields(), HEAD) for column in cells}
+    empty = {column: "" for row in islice(rows({}), HEAD) for column in row.cells}
     if not empty:
         raise InputError(f"{name} is empty.")
-    return Table(name, tuple(empty), lambda: (Row(unit, number, empty | cells) for number, cells in fields()))
+    return Table(name, tuple(empty), lambda: rows(empty))
 
 
 def _in_memory(source: Any) -> Objects:

@@ -6,7 +6,7 @@ from typing import Any
 
 from truestep.core.examples import Example, Record, Schema
 from truestep.core.settings import Source
-from truestep.data.cells import Cells, text_of
+from truestep.data.cells import Cells, is_number, text_of
 from truestep.data.columns import Clues, find_label, find_texts
 from truestep.data.survey import Survey
 from truestep.data.tables import Table, open_table
@@ -14,6 +14,7 @@ from truestep.data.tokenise import tokenise
 
 IndexOf = Callable[[str], int]
 Parser = Callable[[Cells], Record]
+TOTALS = {"total", "total:", "grand total", "sum"}  # A spreadsheet's last row, whose number is no label.
 
 
 class TaskFormat(ABC):
@@ -75,15 +76,25 @@ def label_in(cells: Cells, schema: Schema) -> str:
 
 
 def label_values(survey: Survey, schema: Schema) -> Collection[str]:
-    """The distinct cells of the label column, without the header that files joined together repeat."""
+    """The distinct cells of the label column, without a total or the header that files joined together repeat."""
     if not schema.label:
         return ()
     values = survey.values(schema.label)
-    is_repeated = schema.label in values and any(is_header(row.cells) for row in survey.table)
-    return [value for value in values if value != schema.label] if is_repeated else values
+    strays = [footer] if (footer := total_row(survey, schema)) else []
+    if schema.label.casefold() in map(str.casefold, values):
+        strays += [row.cells for row in survey.table if is_header(row.cells)]
+    left_out = {label_in(cells, schema) for cells in strays}
+    return [value for value in values if value not in left_out]
+
+
+def total_row(survey: Survey, schema: Schema) -> Cells | None:
+    """The last row, if it begins with a word for a total and its label is a number that no other row has."""
+    label, first = label_in(survey.last, schema), next(filter(None, map(text_of, survey.last.values())), "")
+    is_total = schema.label and first.lower() in TOTALS and is_number(label)
+    return survey.last if is_total and survey.values(schema.label or "")[label] == 1 else None
 
 
 def is_header(cells: Cells) -> bool:
     return len(cells) > 1 and all(
-        isinstance(cell, str) and cell.strip("\ufeff ") == name for name, cell in cells.items()
+        isinstance(cell, str) and cell.strip("\ufeff ").casefold() == name.casefold() for name, cell in cells.items()
     )

@@ -18,6 +18,7 @@ from truestep.data.tagging import TaggedWords
 from truestep.data.task_format import IndexOf, Parser, TaskFormat, label_in, label_values, texts_in
 
 SEPARATORS = "|;,"
+UNITS = "%$€£¥₹ \u00a0"
 MANY_VALUES = 20  # Whole numbers with no more distinct values than this are classes.
 
 
@@ -45,7 +46,16 @@ class Classification(OneCell):
 
     def fits(self, clues: Clues) -> bool:
         label = self.columns(clues).label
-        if label and len(values := clues.survey.values(label)) > max(MANY_VALUES, 0.9 * values.total()):
+        if not label:
+            return True
+        values = clues.survey.values(label)
+        amounts = [value for value in values if (bare := value.strip(UNITS)) != value and is_number(bare)]
+        if len(amounts) > max(MANY_VALUES, len(values) / 2):
+            raise InputError(
+                f"{clues.survey.table.name}: {quote(label)} holds amounts such as {quote(amounts[0])}. To predict a "
+                "number, save the column without its unit; for a class for each amount, give --task classification."
+            )
+        if len(values) > max(MANY_VALUES, 0.9 * values.total()):
             raise InputError(
                 f"{clues.survey.table.name}: nearly every row has its own value in {quote(label)}, so these are not "
                 "classes. Name another column with --label, or use --task chat to learn to write them."
@@ -74,6 +84,12 @@ class Regression(OneCell):
         if clues.known.task == self.name and clues.known.label == column.name:
             return True
         numbers = [value for value in column.values if is_number(value)]
+        twins = [number for number in numbers if re.fullmatch(r"\d+\.[1-9]0", number) and number[:-1] in column.values]
+        if twins and column.repeats and column.last_key not in names.SCORE:
+            raise InputError(
+                f"{clues.survey.table.name}: {twins[0][:-1]} and {twins[0]} in column {quote(column.name)} may be two "
+                "codes or one number. Say which with --task classification or --task regression."
+            )
         if not all(re.fullmatch(r"[+-]?\d+([.,]0*)?", number) for number in numbers):
             return True
         is_code = any(re.match(r"0\d", number) for number in numbers)
@@ -93,6 +109,8 @@ class MultiLabel(OneCell):
             return bool(values)
         split = _splitter(values)
         several = {value: parts for value in values if len(parts := split(value)) > 1}
+        if several and all(map(_is_bracketed, values)):
+            return True
         if _all_known({part for value in values for part in split(value)}, clues.known):
             return bool(several) or clues.known.task == self.name
         if not several or _all_known(values, clues.known) or (column.words > 8 and not column.repeats):
@@ -111,6 +129,11 @@ class MultiLabel(OneCell):
 
     def class_names(self, survey: Survey, schema: Schema) -> Collection[str]:
         values = label_values(survey, schema)
+        if any(not isinstance(item, str) for value in values for item in list_of(value) or ()):
+            raise InputError(
+                f"{survey.table.name}: {quote(schema.label or '')} holds spans or other nested values, not names of "
+                'classes. To tag entities, give each row its "words" and as many "tags", or use the CoNLL layout.'
+            )
         split = _splitter(values)
         return {name for value in values for name in split(value)}
 
@@ -129,6 +152,10 @@ def _all_known(found: Collection[str], known: Schema) -> bool:
     return bool(known.labels) and len(by_name(found, known.labels)) == len(found)
 
 
+def _is_bracketed(value: str) -> bool:
+    return bool(re.fullmatch(r"\[[^\[\]]*\]", value))
+
+
 def _splitter(values: Collection[str]) -> Callable[[str], list[str]]:
     """Splits a column's cells into names. It has one separator, so that "food, drink|travel" holds two."""
     lists = {value: [text_of(item) for item in items] for value in values if (items := list_of(value)) is not None}
@@ -137,8 +164,10 @@ def _splitter(values: Collection[str]) -> Callable[[str], list[str]]:
         lists = {value: [str(at) for at, item in enumerate(items) if item == "1"] for value, items in lists.items()}
     separator = next((mark for mark in SEPARATORS if any(mark in value for value in values if value not in lists)), ",")
 
+    brackets = "[]" if all(map(_is_bracketed, values)) else ""  # Lists without quotes, as in [a, b].
+
     def split(value: str) -> list[str]:
-        parts = lists[value] if value in lists else value.split(separator)
+        parts = lists[value] if value in lists else value.strip(brackets).split(separator)
         return [part.strip() for part in parts if part.strip()]
 
     return split

@@ -19,8 +19,9 @@ from truestep.core.callbacks import Callback, RunState
 from truestep.core.errors import InputError, first_line
 from truestep.core.examples import Example
 from truestep.core.keys import derive
-from truestep.core.messages import plural, say
+from truestep.core.messages import plural, say, warn
 from truestep.data.corpus_settings import CorpusSettings
+from truestep.data.documents import holds_chat
 from truestep.data.plan import Permutation
 from truestep.jobs import finetune, pretrain
 from truestep.jobs.bench import latencies_ms, stored_bytes
@@ -116,8 +117,12 @@ def _material(settings: CompressSettings, pretrained: Pretrained) -> Material:
         raise InputError(f"{settings.model} is compressed already. Compress the dense model, with a smaller --keep.")
     if pretrained.schema is None:
         raise InputError(f"{settings.model} has no trained head, so it has no score to preserve. Fine-tune it first.")
-    labelled = settings.task or settings.label or settings.choices or settings.glue
-    if (objective := pretrained.schema.task) in ("causal", "masked") and not labelled:
+    settings = settings.replace(max_length=settings.max_length or pretrained.schema.max_length)
+    objective = pretrained.schema.task
+    labelled = bool(settings.task or settings.label or settings.choices or settings.glue)
+    if objective == "causal" and not (labelled or settings.text):
+        labelled = holds_chat(settings.train, settings.encoding)
+    if objective in ("causal", "masked") and not labelled:
         say(f"{settings.model} is a language model, so the data is read as plain text. For chats, give --task chat.")
         shared = {"model", "seed", "dropout", *CorpusSettings.names()} & {*settings.names()}
         corpus = PretrainSettings.parse({name: getattr(settings, name) for name in shared} | {"objective": objective})
@@ -126,6 +131,11 @@ def _material(settings: CompressSettings, pretrained: Pretrained) -> Material:
         material = finetune.prepare(settings, pretrained)
     if material.loaded.new:
         raise InputError(f"{settings.model} was not trained for this task with these labels. Fine-tune it first.")
+    if material.evals and not (settings.eval or settings.glue):
+        warn(
+            "the scores are on rows held out of --train. The dense model may have trained on them, unless its run had "
+            "the same file, --seed and --holdout. For scores on other rows, give --eval."
+        )
     return material
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Schema
+from truestep.core.messages import say
 from truestep.core.settings import Source
 from truestep.data.corpus import read_corpus
-from truestep.data.documents import Documents
+from truestep.data.documents import Documents, holds_chat
 from truestep.data.encode import encode
 from truestep.data.settings import ColumnSettings
 from truestep.data.splits import read_labelled
@@ -21,8 +22,11 @@ def evaluate(model: str, file: Source, columns: ColumnSettings, device: str = "a
     """The number of examples, the metrics, and for tasks with classes their table and the majority-class baseline."""
     pretrained = Pretrained(model)
     if (known := pretrained.schema) and known.task in ("causal", "masked"):
-        if known.task == "masked" or not (columns.task or columns.label):
+        if known.task == "masked" or not (
+            columns.task or columns.label or (not columns.text and holds_chat(file, columns.encoding))
+        ):
             return _evaluate_on_corpus(pretrained, known, file, columns, device)
+        say("The rows are read as chats, and the answers alone are scored.")
         pretrained.schema = Schema("chat")  # Its loss on the answers is the baseline for instruction tuning.
     predictor = Predictor(pretrained, device)
     records = read_labelled(file, predictor.schema, columns)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from truestep.core.errors import InputError, first_line
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import plural
 from truestep.core.settings import Source
@@ -47,13 +46,11 @@ def _shown(record: Record, schema: Schema) -> dict[str, Any]:
 
 
 def _tokens(reading: Reading, model: str) -> dict[str, Any]:
-    from transformers import AutoTokenizer  # It takes seconds to import.
+    from truestep.models.loading import Pretrained  # It takes seconds to import.
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"the tokenizer of {model} cannot be loaded: {first_line(error)}") from error
-    limit = min(512, tokenizer.model_max_length)
+    pretrained = Pretrained(model)
+    tokenizer = pretrained.tokenizer
+    limit = pretrained.max_length(pretrained.schema.max_length if pretrained.schema else None)
     examples = encode(reading.records, replace(reading.schema, max_length=limit), tokenizer, name=reading.name)
     first = [tokenizer.convert_ids_to_tokens(sequence.ids.tolist()) for sequence in examples[0].sequences]
     summary = {"mean": round(float(examples.lengths.mean()), 1), "most": int(examples.lengths.max()), "first": first}

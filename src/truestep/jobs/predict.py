@@ -11,6 +11,7 @@ from typing import Any
 from truestep.core.errors import InputError
 from truestep.core.messages import warn
 from truestep.core.spreadsheet import as_text
+from truestep.data.cells import Cell, list_of, listing
 from truestep.data.settings import ColumnSettings
 from truestep.data.splits import read_unlabelled
 from truestep.jobs.predictor import Predictor, load
@@ -23,27 +24,35 @@ def predict(
     model: str, file: str, out: str, columns: ColumnSettings, *, probabilities: bool, device: str = "auto"
 ) -> int:
     """Returns the number of rows written. A file at `out` is replaced only once all of them are."""
-    target = Path(out)
+    target = Path(out).expanduser()
     if target.suffix.lower() not in (*_DELIMITERS, ".jsonl") or target.is_dir():
         raise InputError(f"--out must be a file that ends in .csv, .tsv or .jsonl; got {out}.")
-    if target.resolve() == Path(file).resolve():
+    if target.resolve() == Path(file).expanduser().resolve():
         raise InputError(f"--out would replace the input file, {file}. Choose another name.")
     predictor = load(model, device=device)
     table, rows = read_unlabelled(file, predictor.schema, columns)
     originals, inputs = tee(rows)
     count = empty = 0
     names: dict[str, str] = {}
+    taken, late = {*table.columns, *(name.partition(".")[0] for name in table.columns)}, set[str]()
+    is_json, has_words = target.suffix.lower() == ".jsonl", predictor.schema.task == "tokens"
     with _writer(target) as write:
         for (row, record), prediction in zip(originals, predictor.stream(record for _, record in inputs), strict=True):
             answer = _columns(prediction, probabilities, predictor)
-            names = names or _free_names(list(answer), table.columns)
+            names = names or _free_names(list(answer), taken)
             if not any(text.strip() for text in record.texts):
                 answer, empty = {}, empty + 1
-            write(
-                {name: row.cells.get(name, "") for name in table.columns}
-                | {new: answer.get(name) for name, new in names.items()}
-            )
+            if is_json:
+                given = row.original or row.cells
+            else:
+                given = {name: _readable(row.cells[name], has_words) for name in table.columns}
+                late.update(name for name in row.cells.keys() - given if row.cells[name])
+            write(given | {new: answer.get(name) for name, new in names.items()})
             count += 1
+        if not count:
+            raise InputError(f"{table.name} has a header and no rows.")
+    if late:
+        warn(f"{out} lacks {listing(sorted(late))}, which the first rows do not have. A .jsonl file keeps every field.")
     if empty:
         warn(f"{table.name}: {empty:,} of the rows have no text, and their prediction is left empty.")
     return count
@@ -61,6 +70,15 @@ def _columns(prediction: Prediction, probabilities: bool, predictor: Predictor) 
         # One cell, because the number of choices may differ from row to row.
         columns["probabilities"] = list(prediction.probabilities.values())
     return columns
+
+
+def _readable(cell: Cell, has_words: bool) -> str:
+    """An input's cell as text that reads back the same. Words and tags look like predicted tags, where they can."""
+    if isinstance(cell, str):
+        return cell
+    spaced = " ".join(map(str, cell))
+    is_plain = has_words and spaced.split() == cell and as_text(spaced) == spaced and list_of(spaced) is None
+    return spaced if is_plain else json.dumps(cell, ensure_ascii=False)
 
 
 def _free_names(wanted: list[str], taken: Any) -> dict[str, str]:
@@ -82,7 +100,8 @@ def _writer(target: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
         target.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             if (delimiter := _DELIMITERS.get(target.suffix.lower())) is None:
-                yield lambda row: print(json.dumps(row, ensure_ascii=False), file=file)
+                encoder = json.JSONEncoder(ensure_ascii=False, default=lambda number: json.loads(number.text))
+                yield lambda row: print(encoder.encode(row), file=file)
             else:
                 table, header_written = csv.writer(file, delimiter=delimiter), False
 

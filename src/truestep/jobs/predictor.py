@@ -18,7 +18,6 @@ from truestep.data.tagging import find_words
 from truestep.jobs.serving import open_model, open_runner
 from truestep.models.generation import MAX_NEW_TOKENS, generate
 from truestep.models.loading import Pretrained
-from truestep.models.onnx import OnnxModel
 from truestep.models.runner import Runner
 from truestep.objectives.table import TASKS
 from truestep.objectives.tagging import Tagging
@@ -49,6 +48,10 @@ class Predictor:
         works too. One text alone gives one answer. With `details`, each answer is a `Prediction`, which also has
         the `confidence` and the `probabilities`.
         """
+        if isinstance(texts, Mapping) and self.schema.task != "chat":
+            for name in (*self.schema.text, "text"):
+                if isinstance(texts.get(name), list | tuple):
+                    raise InputError(f'a dict is one row, and "{name}" holds a list. Give a list of texts or of dicts.')
         if isinstance(texts, str | Mapping):
             return self.predict([texts], details=details)[0]
         predictions = self.stream(self._records(texts))
@@ -72,7 +75,7 @@ class Predictor:
         records = iter(records)
         while chunk := list(islice(records, _ROWS_AT_ONCE)):
             examples = list(encode(chunk, self.schema, self.tokenizer))
-            runner, scores = self.runner(examples), {}
+            runner, scores = self.runner(examples), dict[int, Scores]()
             with runner.inferring():
                 for micro_batch in split_examples(examples, Limit(None), runner):
                     rows = (example.row for example in micro_batch)
@@ -132,8 +135,6 @@ class Responder(Predictor):
 
     def __init__(self, pretrained: Pretrained, device: str = "auto") -> None:
         super().__init__(pretrained, device)
-        if isinstance(self.model, OnnxModel):
-            raise InputError(f"{pretrained.name} is an ONNX folder, which cannot generate text. Give the model itself.")
         self.max_new_tokens = MAX_NEW_TOKENS
         self.schema = replace(self.schema, task="chat")
         self._template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
