@@ -6,10 +6,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-WORDS = (
-    "the a my is was not very and please card refund parcel late broken invoice charged twice money back "
-    "where when lost good bad great awful film story yes no red green blue cat dog user assistant system"
-).split()  # fmt: skip  # noqa: SIM905
+_WORDS = """the a my is was not very and please card refund parcel late broken invoice charged twice money back
+where when lost good bad great awful film story yes no red green blue cat dog user assistant system"""
+WORDS = _WORDS.split()
 CHARACTERS = string.ascii_lowercase + string.digits + string.punctuation
 PIECES = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *WORDS, *CHARACTERS, *(f"##{c}" for c in CHARACTERS)]
 VOCABULARY = {piece: index for index, piece in enumerate(dict.fromkeys(PIECES))}

@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import pytest
+import tiny
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -300,3 +302,57 @@ def caught(case):
 def test_refusals_on_one_stage_end_the_group(pool, case, message):
     with pytest.raises(truestep.InputError, match=message):
         pool.run(2, refusal, case)
+
+
+def run_stock_trainer(out, **settings):
+    rows = [{"input_ids": list(range(5 + row, 9 + 2 * row)), "labels": row % 2} for row in range(13)]
+    settings |= {
+        "optimizer": "sgd",
+        "lr": 0.1,
+        "batch_size": 6,
+        "epochs": 2,
+        "device": "cpu",
+        "select": "last",
+        "out": out,
+    }
+    with mock.patch("truestep.training.result.write_report"):
+        truestep.Trainer(tiny.model("bert"), rows, rows[:5], stop_after=2, **settings).train()
+        return truestep.Trainer(tiny.model("bert"), rows, rows[:5], resume=True, **settings).train().metrics
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b"])
+def test_a_trainer_with_a_stock_model_resumes_and_ends_as_on_one_process(pool, layout, tmp_path):
+    expected = run_stock_trainer(tmp_path / "alone")
+    for metrics in pool.run(2, run_stock_trainer, tmp_path / "run", **LAYOUTS[layout]):
+        assert metrics == pytest.approx(expected, rel=1e-4)
+
+
+def run_pretrainer(**settings):
+    class Mine(truestep.PreTrainer):
+        def train_valid_test_datasets_provider(self):
+            return TensorDataset(*data(13)), TensorDataset(*data(7)), None, None
+
+        def model_optimizer_lr_scheduler_provider(self):
+            return sequential(), SGD, None
+
+        def run_forward_step(self, batch, model):
+            return loss(model, batch)
+
+    return Mine(steps=9, batch_size=4, device="cpu", **settings).train().metrics
+
+
+def test_a_pretrainer_ends_as_on_one_process(pool):
+    assert pool.run(2, run_pretrainer, **LAYOUTS["zero2"])[0] == pytest.approx(run_pretrainer(), rel=1e-4)
+
+
+def with_an_outside_weight(**settings):
+    with pytest.raises(truestep.InputError) as refusal:
+        truestep.Engine(
+            sequential(), lambda weights: SGD([*weights, nn.Parameter(torch.ones(1))]), device="cpu", **settings
+        )
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b"])
+def test_a_weight_that_no_process_would_reduce_is_refused(pool, layout):
+    assert "part of the model" in pool.run(2, with_an_outside_weight, **LAYOUTS[layout])[0]

@@ -61,7 +61,14 @@ def test_a_run_outlasts_a_dead_worker_a_hang_and_ctrl_c(inputs, tmp_path, capfd)
     assert (errors.count("Training on 2 processes"), errors.count("A checkpoint is saved")) == (3, 1)
     assert "Traceback" not in errors
 
-    result, seen = go(None, None)
+    listening = []
+
+    def note_sockets(run):
+        sockets = (socket for worker in workers().values() for socket in worker.net_connections())
+        listening.extend(socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN)
+
+    result, seen = go(9, note_sockets)
+    assert set(listening) == {"127.0.0.1"}
     assert seen == list(range(seen[0], 10))
     assert seen[0] > 4
     assert result.metrics == matches_one_process(inputs, tmp_path, epochs=3).metrics
@@ -112,18 +119,18 @@ def test_a_script_shows_another_process_s_error_once(tmp_path):
     assert (done.returncode, done.stderr.count("KeyError: 'the real cause'")) == (1, 1)
 
 
-def in_own_network(inputs, folder, commands, **changes):
+def in_own_network(inputs, folder, commands, job="classifier", **changes):
     """These launchers listen on every interface, so they get a network that has nothing but loopback."""
     if sys.platform != "linux" or subprocess.run("unshare -rn ip link set lo up", shell=True).returncode:
         pytest.skip("needs a network namespace")
-    settings = {name: value for name, value in inputs.job("classifier").items() if name != "job"}
-    for split in ("train", "eval"):
+    settings = inputs.job(job)
+    arguments = f"-m truestep {settings.pop('job')} --config job.yaml --out run"
+    for split in ("train", "eval") if job == "classifier" else ():
         (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, settings[split])))
         settings[split] = f"{split}.jsonl"
     (folder / "job.yaml").write_text(yaml.safe_dump(settings | changes))
-    job = "-m truestep finetune --config job.yaml --out run"
     started = " ".join(
-        f"{shlex.quote(sys.executable)} {command} {job} & p{at}=$!;" for at, command in enumerate(commands)
+        f"{shlex.quote(sys.executable)} {command} {arguments} & p{at}=$!;" for at, command in enumerate(commands)
     )
     script = f"ip link set lo up; {started} " + " && ".join(f"wait $p{at}" for at in range(len(commands)))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
@@ -131,7 +138,7 @@ def in_own_network(inputs, folder, commands, **changes):
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     assert (done.stdout + done.stderr).count("Training on 2 processes") == 1
-    matches_one_process(inputs, folder / "run")
+    check(Outcome.read(folder / "run"), inputs.alone(job), inputs.alone(job, epochs=0))
     return json.loads((folder / "run" / "result.json").read_text())["hardware"]["strategy"]
 
 
@@ -141,7 +148,8 @@ def test_two_torchrun_nodes(inputs, tmp_path):
 
 
 @pytest.mark.horovod
-def test_horovodrun(inputs, tmp_path):
+@pytest.mark.parametrize("job", ["classifier", "causal"])
+def test_horovodrun(inputs, tmp_path, job):
     pytest.importorskip("horovod", reason="`make test-horovod` builds it")
     horovodrun = f"-m horovod.runner.launch --gloo -np 2 --network-interface lo {shlex.quote(sys.executable)}"
-    assert in_own_network(inputs, tmp_path, [horovodrun], strategy="horovod", micro_batch_size=2) == "horovod"
+    assert in_own_network(inputs, tmp_path, [horovodrun], job, strategy="horovod", micro_batch_size=2) == "horovod"

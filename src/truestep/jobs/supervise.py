@@ -43,7 +43,7 @@ def supervise(settings: JobSettings, callbacks: Sequence[Callback]) -> "RunResul
             workers.start(range(workers.size), ["-P", "-m", __name__], quiet=True)
             _wait(workers, lambda: _serve(events, answers, callbacks), received)
         statuses = set(workers.statuses().values())
-        if statuses == {0}:
+        if workers.statuses()[0] == 0:  # The run is whole, even if another worker has stuck on its way out.
             return pickle.loads((workers.folder / "result").read_bytes())
         if (received and workers.statuses()[0] in INTERRUPTED) or statuses == {128 + signal.SIGTERM}:
             raise KeyboardInterrupt if signal.SIGINT in received else SystemExit(128 + signal.SIGTERM)
@@ -55,9 +55,10 @@ def supervise(settings: JobSettings, callbacks: Sequence[Callback]) -> "RunResul
 def _wait(workers: Workers, serve: Callable[[], None], received: list[int]) -> None:
     deadline = None
     while None in (statuses := workers.statuses()).values() and (deadline is None or time.monotonic() < deadline):
-        if deadline is None and any(statuses.values()):
+        if deadline is None and (any(statuses.values()) or statuses[0] == 0):
             saving = statuses[0] is None and (received or 128 + signal.SIGTERM in statuses.values())
-            deadline = time.monotonic() + (_SECONDS_AFTER_SIGNAL if saving else _SECONDS_AFTER_FAILURE)
+            orderly = saving or not any(statuses.values())
+            deadline = time.monotonic() + (_SECONDS_AFTER_SIGNAL if orderly else _SECONDS_AFTER_FAILURE)
         serve()
 
 

@@ -70,7 +70,10 @@ def _add(moments: dict[str, Moments], layers: Mapping[str, nn.Module], calls: li
         # Padding, and any other row that the loss does not read, has a gradient of exactly zero.
         used = at_output.ne(0).any(-1)
         if is_wide(matrix(layer)):
-            source, gradient = call.output if layer.bias is None else call.output - layer.bias, at_output
+            source, gradient = (
+                call.output if layer.bias is None else call.output - layer.get_parameter("bias"),
+                at_output,
+            )
         else:
             source, gradient = call.source, at_input
         if source is not last_source or not torch.equal(used, last_used):

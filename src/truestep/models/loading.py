@@ -131,7 +131,8 @@ class Pretrained:
             saved = json.loads(Path(path).read_bytes())
             if saved.pop("format_version") > FORMAT_VERSION:
                 raise InputError(f"{self.name} was written by a newer truestep. Upgrade truestep to read it.")
-            return Schema(**{key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()})
+            fields: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
+            return Schema(**fields)
         return schema_of(self.config, (self.config.architectures or [""])[0])
 
     def _config_for(self, task: Task, dropout: float | None) -> Any:

@@ -71,8 +71,8 @@ class Pack(Layout):
             seen = np.cumsum(real)
             before = np.repeat((seen - real)[self.starts], self.lengths)
             inputs["position_ids"] = (seen - before) * real + config.pad_token_id
-        if self.sequences[0].types is not None:
-            inputs["token_type_ids"] = np.concatenate([tokens.types for tokens in self.sequences], dtype=np.int64)  # type: ignore[arg-type]
+        if types := [tokens.types for tokens in self.sequences if tokens.types is not None]:
+            inputs["token_type_ids"] = np.concatenate(types, dtype=np.int64)
         self.inputs = dict(zip(inputs, upload(np.stack(list(inputs.values()))[:, None], device), strict=True))
 
         pooling = architecture.pooling_of(config)

@@ -37,8 +37,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     pattern = Pattern(bool(module.is_causal), options.get("sliding_window"))
     columns = partial(packed.runner.columns, packed.runner.names[module], device=query.device)
-    tokens = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    output = packed.attention(*tokens, pattern, options["scaling"], options["dropout"], columns)  # type: ignore[call-arg]
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    output = packed.attention(query, key, value, pattern, options["scaling"], options["dropout"], columns)
     return output.unsqueeze(0), None
 
 

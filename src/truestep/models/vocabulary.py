@@ -60,7 +60,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # Letting go of them lets autograd adopt the weight's gradient where it would otherwise copy it.
         gradients = vars(ctx).pop("gradients")
         return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None)

@@ -49,21 +49,24 @@ class Strategy:
         self.place(setup)
         self.parameters = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
         self.optimizer = self.make_optimizer(setup.optimizer)
+        self._frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
         self.follow_optimizer()
 
     def follow_optimizer(self) -> None:
         """Take on what the optimizer trains beyond the weights known so far: thawed layers, or a loss's own."""
-        if self.lockstep or self.alters_model:  # Its optimizer holds our own shards.
+        if self.world.size > 1 or self.lockstep:
+            if any(weight.requires_grad for weight in self._frozen):
+                raise InputError("on several processes, no layer can be unfrozen once training has been set up.")
             return
         known = set(self.parameters.values())
-        held = (weight for group in self.optimizer.param_groups for weight in group["params"])
-        for weight in [weight for weight in held if weight.requires_grad and weight not in known]:
-            if self.world.size > 1:
-                raise InputError(
-                    "on several processes, all that trains must be in the model and unfrozen from the start."
-                )
+        for weight in [weight for weight in _trained_by(self.optimizer) if weight not in known]:
             names = (name for name, own in self.model.named_parameters() if own is weight)
             self.parameters[next(names, f"outside-{len(self.parameters)}")] = weight
+
+    def refuse_outside_weights(self, optimizer: Optimizer) -> Optimizer:
+        if self.world.size > 1 and not set(self.model.parameters()).issuperset(_trained_by(optimizer)):
+            raise InputError("on several processes, all that the optimizer trains must be part of the model.")
+        return optimizer
 
     def place(self, setup: Setup) -> None:
         self.model.to(self.world.device)
@@ -75,7 +78,8 @@ class Strategy:
             self.world.broadcast([*self.model.parameters(), *self.model.buffers()])
 
     def make_optimizer(self, optimizer: Optimizer | OptimizerFactory) -> Optimizer:
-        return optimizer if isinstance(optimizer, Optimizer) else optimizer(list(self.parameters.values()))
+        made = optimizer if isinstance(optimizer, Optimizer) else optimizer(list(self.parameters.values()))
+        return self.refuse_outside_weights(made)
 
     def compute_weights(self) -> AbstractContextManager[Any]:
         """The weights as forward and backward passes see them."""
@@ -164,3 +168,7 @@ class Strategy:
     def _buffer_names(self) -> list[str]:
         persistent = self.model.state_dict(keep_vars=True)
         return [name for name, _ in self.model.named_buffers() if name in persistent]
+
+
+def _trained_by(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]

@@ -52,11 +52,9 @@ class Cut:
 
     def keep_only(self, stages: Collection[int], device: torch.device) -> None:
         """Release the weights that none of these stages needs."""
-        outer = {weight for module in self.outside for weight in module.parameters(recurse=False)}
         for weight in self.model.parameters():
             if self.stages_of_weight[weight].isdisjoint(stages):
-                if weight in outer:
-                    self._shapes[weight] = weight.shape
+                self._shapes[weight] = weight.shape
                 weight.requires_grad_(False).data = weight.new_empty(0)
         self.model.to(device)
 
@@ -64,7 +62,7 @@ class Cut:
     def stand_ins(self) -> Iterator[None]:
         """The code before the blocks still runs on later stages, for its masks and positions, on weights of NaN.
 
-        They take no memory, and a model whose later stages do depend on them cannot come out wrong unnoticed.
+        They take no memory, and a model or a loss that does depend on them cannot come out wrong unnoticed.
         """
         with ExitStack() as stack:
             for weight, shape in self._shapes.items():

@@ -72,7 +72,7 @@ class Pipeline(Strategy):
         made = optimizer if isinstance(optimizer, Optimizer) else optimizer(self._trainable)
         for weight in set(self._trainable) - set(self.parameters.values()):
             made.state.pop(weight, None)
-        return made
+        return self.refuse_outside_weights(made)
 
     def compute_weights(self) -> AbstractContextManager[Any]:
         foreign = {module for module, stages in self.cut.stages_of.items() if stages.isdisjoint(self.stages)}

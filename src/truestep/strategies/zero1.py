@@ -11,7 +11,7 @@ from truestep.strategies.optimizer_state import load_optimizer_state, optimizer_
 
 
 class Zero1(DataParallel):
-    """An optimizer passes over a parameter without a gradient, so any optimizer works as it is."""
+    """An optimizer passes over a parameter without a gradient, so it works as it is."""
 
     name = "zero1"
 

@@ -24,7 +24,7 @@ class Evaluation(NamedTuple):
 
 class _Part(NamedTuple):
     loss: Tensor
-    count: float
+    denominator: float
     outcomes: dict[int, Outcome]
 
 
@@ -51,7 +51,7 @@ def evaluate(
             micro_batches = split_examples(share[engine.strategy.replica], engine.updater.limit, runner)
             parts += engine.infer(micro_batches, assess, [min(counted, key=lambda example: example.tokens)])
 
-    totals = [(part.loss.item(), part.count, part.outcomes) for part in parts]
+    totals = [(part.loss.item(), part.denominator, part.outcomes) for part in parts]
     if engine is not None:
         totals = [total for process in engine.world.gather(totals) for total in process]
     count = sum(count for _, count, _ in totals)

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,12 +63,12 @@ class Loop:
         self.folder = None if settings.out is None else RunFolder(settings.out)
         # A saved config must be safe to run again: it neither overwrites nor stops short.
         config = settings.to_dict() | {"resume": False, "overwrite": False, "stop_after": None}
-        self.state = RunState(0, total, course.steps_per_epoch, self.folder and self.folder.path, config)
+        self.state = RunState(0, total, course.steps_per_epoch, self.folder.path if self.folder else None, config)
         self.selection = Selection(settings.metric)
         self.keeper: DiskKeeper | MemoryKeeper = MemoryKeeper(engine, self.selection)
         if self.folder is not None:
             self.keeper = DiskKeeper(engine, self.selection, self.folder.checkpoints, settings.keep_checkpoints)
-        self.log = MetricsLog(self.folder and self.folder.log)
+        self.log = MetricsLog(self.folder.log if self.folder else None)
         trackers = map(tracker, dict.fromkeys(settings.track))
         self.callbacks = [self.log, ProgressDisplay(), *trackers, *callbacks]
         self.seconds: dict[str, float] = dict.fromkeys(("training", "evaluation", "saving"), 0.0)
@@ -219,14 +219,19 @@ class Loop:
         say(f"Stopped at step {self.state.step} of {self.state.total_steps}.{saved}")
 
     def _notify(self, event: str, *details: Any) -> None:
-        for callback in self.callbacks if self.world.is_main else ():
-            getattr(callback, event)(self.state, *details)
+        with assigned(self.world, "gather", _refuse_gathering) if self.world.size > 1 else nullcontext():
+            for callback in self.callbacks if self.world.is_main else ():
+                getattr(callback, event)(self.state, *details)
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
         self.seconds[activity] += time.perf_counter() - started
+
+
+def _refuse_gathering(_: object) -> None:
+    raise InputError("a callback runs on the first process alone, so it cannot evaluate, predict or gather.")
 
 
 def _refuse_idle_settings(settings: LoopSettings, course: Course) -> None:

@@ -44,7 +44,7 @@ class TensorWork:
         return [take_rows(batch, start, start + size) for start in range(0, rows, size)]
 
     def counts(self, batch: Any) -> dict[str, float]:
-        counted = count_rows(batch) if self.count is None else self.count(batch)
+        counted: Any = count_rows(batch) if self.count is None else self.count(batch)
         if getattr(counted, "ndim", 0) == 1 and len(counted) > 1:
             counted = list(counted)
         counts = {name: float(count) for name, count in _by_name(counted, EVERY_LOSS).items()}

@@ -119,7 +119,7 @@ class Trainer:
             supervised,
             self.settings.batch_size,
             self._collate,
-            self._recipe and self._recipe.runner.token_budget,
+            self._recipe.runner.token_budget if self._recipe else None,
         )
 
     @property
@@ -177,7 +177,7 @@ class Trainer:
         examples = {name: len(dataset) for name, dataset in sets.items()}
         details = describe(loop, model, step, scores, test=test, job="trainer", task=task, examples=examples)
 
-        lora = self._recipe and self._recipe.lora
+        lora = self._recipe.lora if self._recipe else None
 
         def save(draft: Path) -> None:
             if lora is not None:
