@@ -84,7 +84,10 @@ def measure(workload, options):
     ]
     # truestep always shuffles, so the others get the order that it will take.
     batches = [[sample[row] for row in BatchPlan(len(sample), size, 0).rows(step)] for step in range(count)]
-    data = {tool: [row for batch in batches for row in batch] for tool in workload.peers} | {"truestep": sample}
+    data = {tool: [row for batch in batches for row in batch] for tool in workload.peers} | {
+        "truestep": sample,
+        "lora": sample,
+    }
     if "grouped" in data:
         data["grouped"] = [rows[row] for batch in grouped_batches(rows, workload, options) for row in batch]
 
@@ -143,10 +146,11 @@ def main():
         for tool, results in rounds.items():
             seconds, memory = statistics.median(seconds for seconds, _ in results), results[-1][1]
             speeds = [base / own for (base, _), (own, _) in zip(rounds["trainer"], results, strict=True)]
+            share = "" if tool == "lora" else f"{operations / seconds / rate:.0%}"  # LoRA takes another step.
             print(
                 f"| {workload.title if tool == 'truestep' else ''} | {TOOLS[tool][0]} | {seconds * 1000:,.1f} "
                 f"| {statistics.median(speeds):.2f}x ({min(speeds):.2f} to {max(speeds):.2f}) | {memory / 1e6:,.0f} "
-                f"| {memory / rounds['trainer'][-1][1]:.2f} | {operations / seconds / rate:.0%} |",
+                f"| {memory / rounds['trainer'][-1][1]:.2f} | {share} |",
                 flush=True,
             )
 

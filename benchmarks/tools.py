@@ -4,7 +4,7 @@ import logging
 import sys
 import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.utils.data import DataLoader
@@ -64,6 +64,10 @@ def truestep(model, rows, training, after_update):
         lora_rank=training.lora_rank,
         **({"clip_limit": training.clip} if training.clip else {"clip": "none"}),
     ).train()
+
+
+def truestep_with_lora(model, rows, training, after_update):
+    truestep(model, rows, replace(training, lora_rank=8), after_update)
 
 
 def trainer(model, rows, training, after_update):
@@ -150,6 +154,7 @@ def loop(model, rows, training, after_update):
 
 TOOLS = {
     "truestep": ("truestep", truestep),
+    "lora": ("truestep, LoRA of rank 8", truestep_with_lora),
     "trainer": ("Trainer", trainer),
     "grouped": ("Trainer, grouped by length", trainer),
     "lightning": ("Lightning", lightning),

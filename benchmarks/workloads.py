@@ -108,7 +108,7 @@ ON_CPU = {
 }
 ON_GPU = {
     "distilbert": Workload("DistilBERT, batch 32", "distilbert", "mrpc", 32, ("trainer", "grouped"), made_up=True),
-    "bert": Workload("BERT-base, batch 512", "bert", "mrpc", 512, ("trainer", "grouped"), made_up=True),
+    "bert": Workload("BERT-base, batch 512", "bert", "mrpc", 512, ("lora", "trainer", "grouped"), made_up=True),
     "masked": Workload("BERT-base, masked LM, 256 x 128", "bert", "masked", 256, made_up=True),
     "causal": Workload("GPT-2, causal LM, 128 x 128", "gpt2", "causal", 128, made_up=True),
 }

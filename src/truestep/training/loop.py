@@ -102,7 +102,7 @@ class Loop:
             with (
                 self._interruption.deferred(),
                 in_mode(self.engine.model, training=True),
-                freed_memory_kept(self.engine.device),
+                freed_memory_kept(self.engine.device) as tidy_memory,
                 assigned(self.engine.updater, "before_waiting", batches.prepare),
             ):
                 if self.state.step and self._evaluates_now():
@@ -110,6 +110,7 @@ class Loop:
                 for batch, work in batches:
                     signal = self._update(batch, work)
                     self._evaluate_and_save(pausing=bool(signal) or self.state.step == self.settings.stop_after)
+                    tidy_memory(self.state.step)
                     if signal and not self.finished:
                         self._say_stopped()
                         exit_for(signal)
