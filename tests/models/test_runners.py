@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 from truestep.core.examples import Example, Tokens
-from truestep.models import architectures, vocabulary
+from truestep.models import architectures, linear, vocabulary
 from truestep.models.choose import choose_runner
 
 CPU = torch.device("cpu")
@@ -81,6 +81,21 @@ def test_gradients_match_stock(kind, changes, head, device, dtype, monkeypatch):
             else:
                 loss = F.cross_entropy(runner.at(0)(batch), wanted, reduction="sum")
         assert (gradient(model, loss) - expected).norm() / expected.norm() < (1e-4 if dtype == torch.float32 else 3e-2)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
+def test_wide_layers_through_onednn_match_stock(kind, recompute, monkeypatch):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    model = tiny.model(kind, TOKEN, hidden_size=256, intermediate_size=320, initializer_range=0.05).eval()
+    batch = examples(0, True)
+    expected = gradient(model, stock_logits(model, batch).square().sum())
+    runner = choose_runner(model, batch, CPU, recompute=recompute)
+    with torch.profiler.profile() as profile:
+        found = gradient(model, runner.at(0)(batch).square().sum())
+    assert "mkldnn::_linear_pointwise" in {event.key for event in profile.key_averages()}
+    assert (found - expected).norm() / expected.norm() < 1e-4
 
 
 def test_an_architecture_that_ignores_the_interface_falls_back(monkeypatch, capsys):

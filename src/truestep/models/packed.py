@@ -23,6 +23,7 @@ from truestep.core.patching import Wrapper, assigned, wrapped
 from truestep.models.architectures import ARCHITECTURES
 from truestep.models.attention import PackAttention, Pattern
 from truestep.models.dropout import Columns, drop
+from truestep.models.linear import faster_layers
 from truestep.models.pack import Pack
 from truestep.models.recompute import recomputed
 from truestep.models.runner import Request, Runner
@@ -55,6 +56,7 @@ class PackedRunner(Runner):
         self.names = {module: name for name, module in model.named_modules()}
         self.dropouts = [module for module in self.names if isinstance(module, nn.Dropout)]
         self.slow_gelus = [module for module in self.names if isinstance(module, NewGELUActivation)]
+        self.linear_layers = faster_layers(self.blocks)
         self.pruned = [self.blocks[-1].get_submodule(path) for path in self.architecture.pruned]
         self.read_after = model.base_model.get_submodule(self.architecture.read_after)
 
@@ -103,6 +105,7 @@ class _Call:
         runner = self.runner
         self.on_rows_read, self.uses = False, Counter()
         wrappers: list[tuple[nn.Module, Wrapper]] = [
+            *(runner.linear_layers if runner.device.type == "cpu" else ()),
             *((module, partial(self.drop, module)) for module in runner.dropouts if module.training and module.p > 0),
             *((module, lambda _, x: F.gelu(x, approximate="tanh")) for module in runner.slow_gelus),
             *((module, self.prune) for module in (runner.pruned if self.prunes else ())),
