@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
+import gc
 import io
+import math
 import multiprocessing
 import resource
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -16,6 +19,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from workloads import ON_CPU, ON_GPU
 
 from truestep.data.plan import BatchPlan
+from truestep.models.linear import prefers_onednn, product
+
+# Matrix products that torch's counter does not know, from their arguments' shapes.
+UNCOUNTED = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+if prefers_onednn():
+    UNCOUNTED[torch.ops.mkldnn._linear_pointwise] = lambda a, b, *_, **__: 2 * math.prod(a) * b[0]
 
 
 class Finished(Exception):
@@ -44,8 +53,7 @@ class Turns:
         if not self.pipe.recv():
             if not self.counts_operations:
                 raise Finished
-            in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
-            self.counter = FlopCounterMode(display=False, custom_mapping=in_place).__enter__()
+            self.counter = FlopCounterMode(display=False, custom_mapping=UNCOUNTED).__enter__()
         self.started = time.perf_counter()
 
 
@@ -58,9 +66,47 @@ def peak_memory(gpu):
 
 
 def run_tool(tool, workload, rows, options, pipe):
+    if options.gpu:
+        torch.cuda.reset_peak_memory_stats()
     training = Training(workload.batch_size, "cuda" if options.gpu else "cpu", lora_rank=workload.lora_rank)
-    with contextlib.suppress(Finished), contextlib.redirect_stderr(io.StringIO()):
+    with pipe, contextlib.suppress(Finished), contextlib.redirect_stderr(io.StringIO()):
         TOOLS[tool][1](workload.load_model(), rows, training, Turns(pipe, options, tool == "truestep").after_update)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+class Runs:
+    """The tools' processes. On a CPU each serves once, since its peak memory cannot be reset."""
+
+    def __init__(self, options):
+        self.options, self.processes, self.pipes, self.runs = options, {}, {}, {}
+
+    def start(self, tool, workload, rows):
+        if not (self.options.gpu and tool in self.processes):
+            self.processes[tool] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.pipes[tool], theirs = multiprocessing.Pipe()
+        self.runs[tool] = self.processes[tool].submit(run_tool, tool, workload, rows, self.options, theirs)
+        self.runs[tool].add_done_callback(lambda _: theirs.close())
+
+    def ask(self, tool, go_on):
+        self.pipes[tool].send(go_on)
+
+    def answer(self, tool):
+        try:
+            return self.pipes[tool].recv()
+        except EOFError:
+            raise self.runs[tool].exception() from None
+
+    def finish(self, tool):
+        self.runs[tool].result()
+        if not self.options.gpu:
+            self.processes[tool].shutdown()
+
+    def close(self):
+        for pipe in self.pipes.values():
+            pipe.close()  # Ends any tool that still waits for its turn.
+        for process in self.processes.values():
+            process.shutdown()
 
 
 def grouped_batches(rows, workload, options):
@@ -76,7 +122,7 @@ def grouped_batches(rows, workload, options):
     return (spread * options.warmup)[: options.warmup] + spread * options.rounds
 
 
-def measure(workload, options):
+def measure(workload, options, runs):
     """Each tool's median time and peak memory, and the operations in one of truestep's updates."""
     rows, size, count = workload.rows(), workload.batch_size, options.warmup + options.updates * options.rounds + 1
     sample = [
@@ -91,41 +137,46 @@ def measure(workload, options):
     if "grouped" in data:
         data["grouped"] = [rows[row] for batch in grouped_batches(rows, workload, options) for row in batch]
 
-    # On a CPU each process must import for itself, since its libraries count toward its memory.
-    context, pipes, workers = multiprocessing.get_context("forkserver" if options.gpu else "spawn"), {}, []
-    context.set_forkserver_preload(["transformers.trainer", "truestep.training.trainer"])
-    for tool in ("truestep", *workload.peers):
-        pipes[tool], theirs = context.Pipe()
-        workers.append(
-            context.Process(target=run_tool, args=(tool, workload, data[tool], options, theirs), daemon=True)
-        )
-        workers[-1].start()
-        theirs.close()
-    for pipe in pipes.values():
-        pipe.recv()
-    rounds = {tool: [] for tool in pipes}
+    rounds = {tool: [] for tool in ("truestep", *workload.peers)}
+    for tool in rounds:
+        runs.start(tool, workload, data[tool])
+    for tool in rounds:
+        runs.answer(tool)
     for _ in range(options.rounds):
-        for tool, pipe in pipes.items():
-            pipe.send(True)
-            rounds[tool].append(pipe.recv())
-    for pipe in pipes.values():
-        pipe.send(False)
+        for tool, results in rounds.items():
+            runs.ask(tool, go_on=True)
+            results.append(runs.answer(tool))
+    for tool in rounds:
+        runs.ask(tool, go_on=False)
     tokens = [sum(len(row["input_ids"]) for row in batch) for batch in batches]
-    operations = pipes["truestep"].recv() / tokens[-1] * statistics.mean(tokens[options.warmup : -1])
-    for worker in workers:
-        worker.join()
+    operations = runs.answer("truestep") / tokens[-1] * statistics.mean(tokens[options.warmup : -1])
+    for tool in rounds:
+        runs.finish(tool)
     return rounds, operations
 
 
 def matmul_rate(gpu):
     size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if gpu else (2048, {})
-    a, b, out = torch.randn(3, size, size, **options)
+    a, b = torch.randn(2, size, size, **options)
     seconds = []
-    for _ in range(10):
+    for _ in range(20):
         started = time.perf_counter()
-        torch.mm(a, b, out=out)[0, 0].item()
+        product(a, b)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
+
+
+def print_rows(workload, rounds, operations, rate):
+    for tool, results in rounds.items():
+        seconds, memory = statistics.median(seconds for seconds, _ in results), results[-1][1]
+        speeds = [base / own for (base, _), (own, _) in zip(rounds["trainer"], results, strict=True)]
+        share = "" if tool == "lora" else f"{operations / seconds / rate:.0%}"  # LoRA takes another step.
+        print(
+            f"| {workload.title if tool == 'truestep' else ''} | {TOOLS[tool][0]} | {seconds * 1000:,.1f} "
+            f"| {statistics.median(speeds):.2f}x ({min(speeds):.2f} to {max(speeds):.2f}) | {memory / 1e6:,.0f} "
+            f"| {memory / rounds['trainer'][-1][1]:.2f} | {share} |",
+            flush=True,
+        )
 
 
 def main():
@@ -141,18 +192,9 @@ def main():
     print(f"{where}; matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
     print("| work | tool | ms per update | speed (range over rounds) | peak MB | memory | share of matmul rate |")
     print("|---|---|--:|--:|--:|--:|--:|")
-    for workload in (workloads[name] for name in options.workloads or workloads):
-        rounds, operations = measure(workload, options)
-        for tool, results in rounds.items():
-            seconds, memory = statistics.median(seconds for seconds, _ in results), results[-1][1]
-            speeds = [base / own for (base, _), (own, _) in zip(rounds["trainer"], results, strict=True)]
-            share = "" if tool == "lora" else f"{operations / seconds / rate:.0%}"  # LoRA takes another step.
-            print(
-                f"| {workload.title if tool == 'truestep' else ''} | {TOOLS[tool][0]} | {seconds * 1000:,.1f} "
-                f"| {statistics.median(speeds):.2f}x ({min(speeds):.2f} to {max(speeds):.2f}) | {memory / 1e6:,.0f} "
-                f"| {memory / rounds['trainer'][-1][1]:.2f} | {share} |",
-                flush=True,
-            )
+    with contextlib.closing(Runs(options)) as runs:
+        for workload in (workloads[name] for name in options.workloads or workloads):
+            print_rows(workload, *measure(workload, options, runs), rate)
 
 
 if __name__ == "__main__":

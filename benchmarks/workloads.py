@@ -46,7 +46,7 @@ class Workload:
             labels = np.where(hidden, blocks, IGNORED) if self.data == "masked" else blocks
             pairs = zip(np.where(hidden, 103, blocks).tolist(), labels.tolist(), strict=True)  # 103 is BERT's [MASK].
         elif self.made_up:
-            lengths = np.clip(rng.normal(53, 13.5, 200 * self.batch_size), 19, 103).astype(int)  # As in MRPC.
+            lengths = np.clip(rng.normal(53, 13.5, 2**14), 19, 103).astype(int)  # As in MRPC.
             pairs = ((rng.integers(1000, 30000, length).tolist(), int(length % 2)) for length in lengths)
         else:
             pairs = self._chats() if self.data == "chat" else self._glue()
@@ -98,7 +98,7 @@ def pad(rows):
 
 ALL_PEERS = ("trainer", "grouped", "lightning", "loop")
 ON_CPU = {
-    "mrpc": Workload("DistilBERT, MRPC, batch 32", DISTILBERT, "mrpc", 32, ALL_PEERS),
+    "mrpc": Workload("DistilBERT, MRPC, batch 32", DISTILBERT, "mrpc", 32, ("lora", *ALL_PEERS)),
     "sst2": Workload("DistilBERT, SST-2, batch 32", DISTILBERT, "sst2", 32, ALL_PEERS),
     "masked": Workload("DistilBERT, masked LM, 16 x 128", DISTILBERT, "masked", 16),
     "causal": Workload("distilgpt2, causal LM, 16 x 128", "distilbert/distilgpt2", "causal", 16),
@@ -108,7 +108,8 @@ ON_CPU = {
 }
 ON_GPU = {
     "distilbert": Workload("DistilBERT, batch 32", "distilbert", "mrpc", 32, ("trainer", "grouped"), made_up=True),
-    "bert": Workload("BERT-base, batch 512", "bert", "mrpc", 512, ("lora", "trainer", "grouped"), made_up=True),
+    "wide": Workload("DistilBERT, batch 512", "distilbert", "mrpc", 512, ("trainer", "grouped"), made_up=True),
+    "bert": Workload("BERT-base, batch 512", "bert", "mrpc", 512, ("lora", "trainer"), made_up=True),
     "masked": Workload("BERT-base, masked LM, 256 x 128", "bert", "masked", 256, made_up=True),
     "causal": Workload("GPT-2, causal LM, 128 x 128", "gpt2", "causal", 128, made_up=True),
 }
