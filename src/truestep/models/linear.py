@@ -4,6 +4,7 @@ torch sends fp32 matrix products to MKL, which is slow on them. oneDNN ships wit
 faster there. The choice follows from the hardware, not from a trial, so that a resumed run rounds as it did before.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -26,6 +27,15 @@ def prefers_onednn() -> bool:
         return False
     cpu = torch.cpu.get_capabilities()
     return bool(cpu.get("sse4a") and cpu.get("avx512_f"))  # Only AMD has SSE4a.
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN keeps a kernel of some 400 kB for each of its last 1,024 shapes, and every micro-batch has new ones.
+
+    It also serves GELU and half precision, on every CPU. It reads these limits once, when it is first used.
+    """
+    for cache_size in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache_size, "128")
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

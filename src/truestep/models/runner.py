@@ -16,6 +16,7 @@ from truestep.core.examples import Example, Integers
 from truestep.core.keys import Keys, derive
 from truestep.core.patching import Wrapper, assigned, in_mode
 from truestep.models.architectures import find_blocks
+from truestep.models.linear import limit_kernel_caches
 from truestep.models.pack import Layout, upload
 from truestep.models.vocabulary import chunked_cross_entropy
 
@@ -38,6 +39,7 @@ class Runner(ABC):
     name: ClassVar[str]
 
     def __init__(self, model: Any, *, seed: int = 0, recompute: bool = False, deterministic: bool = False) -> None:
+        limit_kernel_caches()
         self.model, self.seed, self.deterministic = model, seed, deterministic
         self.blocks = find_blocks(model)
         self.recomputed_blocks = self.blocks if recompute else []
