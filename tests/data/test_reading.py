@@ -201,6 +201,10 @@ def test_a_mark_for_no_value_is_pointed_out_among_numbers_alone(capsys):
     assert not capsys.readouterr().err
     with_labels(["0.0", "1.0", "nan"])
     assert '"nan" counts as a class' in capsys.readouterr().err
+    with_labels(["-1", "0", "1"])
+    assert not capsys.readouterr().err
+    with_labels(["-1", "0", "1", "2"])
+    assert '"-1" counts as a class' in capsys.readouterr().err
 
 
 def test_an_empty_list_is_a_label_and_an_empty_cell_is_none():

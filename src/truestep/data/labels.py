@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from truestep.core.errors import InputError
-from truestep.data.cells import listing, quote
+from truestep.data.cells import NO_NUMBER, is_number, listing, quote
 
 MAX_CLASSES = 50_000
 POSITIVE = {"1", "yes", "y", "true", "t", "positive", "pos", "spam", "entailment", "good", "toxic", "fraud"}
@@ -45,6 +45,14 @@ def look_alikes(names: Collection[str]) -> list[list[str]]:
     for name in names:
         groups[label_key(name)].append(name)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def stand_in_for_none(names: Collection[str]) -> str | None:
+    """Among classes that are numbers, one that may mean "no label": NaN, or -1 where it ends no symmetric scale."""
+    words = [name for name in names if not is_number(name)]
+    if 0 < len(words) < len(names) and all(word.lower() in NO_NUMBER for word in words):
+        return words[0]
+    return "-1" if {"-1", "0", "1", "2"} <= set(names) and "-2" not in names else None
 
 
 def by_name(names: Collection[str], labels: Sequence[str]) -> dict[str, int]:

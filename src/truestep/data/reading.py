@@ -8,7 +8,7 @@ from truestep.core.examples import Record, Schema
 from truestep.core.messages import plural, say, warn
 from truestep.core.settings import Source
 from truestep.data import labels
-from truestep.data.cells import NO_NUMBER, is_number, listing, quote
+from truestep.data.cells import listing, quote
 from truestep.data.columns import NOTHING, Clues
 from truestep.data.settings import ColumnSettings
 from truestep.data.survey import Survey
@@ -77,10 +77,9 @@ def read_first(source: Source, columns: ColumnSettings, known: Schema | None = N
     for group in labels.look_alikes(schema.labels)[:10]:
         alike = " and ".join(map(quote, group))
         warn(f"{clues.survey.table.name}: the labels {alike} look alike, but count as different classes.")
-    words = [name for name in schema.labels if not is_number(name)]
-    if 0 < len(words) < len(schema.labels) and all(word.lower() in NO_NUMBER for word in words):
+    if (blank := labels.stand_in_for_none(schema.labels)) is not None:
         warn(
-            f"{clues.survey.table.name}: among numbers, {quote(words[0])} counts as a class of its own. "
+            f"{clues.survey.table.name}: among numbers, {quote(blank)} counts as a class of its own. "
             "If it means that a row has no label, empty those cells."
         )
     return _read(clues.survey, schema, indexed=keeps_head)
