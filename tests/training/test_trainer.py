@@ -298,6 +298,35 @@ def test_ignored_labels_and_leftover_columns(collate):
     )
 
 
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}])
+@pytest.mark.parametrize("kind", ["bert", "llama"])
+def test_a_classifier_predicts_packed_what_stock_predicts_padded(kind, lora):
+    model, tokenizer, shapes = tiny.model(kind), tiny.tokenizer(kind), []
+    rows = [{**tokenizer(row["text"]), "labels": place % 2} for place, row in enumerate(plain.rows())]
+    trainer = truestep.Trainer(model, rows, **ONE_STEP, **lora)
+    trainer.train()
+    expected = model.eval()(
+        **tokenizer([row["text"] for row in plain.rows()], padding=True, return_tensors="pt")
+    ).logits
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
+    torch.testing.assert_close(
+        trainer.predict([tokenizer(row["text"]) for row in plain.rows()]), expected, atol=1e-4, rtol=0
+    )
+    assert sum(shape.numel() for shape in shapes) == sum(len(row["input_ids"]) for row in rows)
+
+
+def test_lora_leaves_a_masked_models_head_frozen():
+    model = tiny.model("bert", transformers.AutoModelForMaskedLM)
+    trainer = truestep.Trainer(model, [{"input_ids": [5, 6, 7], "labels": [-100, 6, -100]}], lora_rank=2)
+    assert all("lora_" in name for name, weight in trainer.model.named_parameters() if weight.requires_grad)
+
+
+def test_a_late_soft_label_is_not_rounded():
+    rows = [{"input_ids": [5, 6], "labels": [1.0, 0.3 if row == 7 else 0.0]} for row in range(8)]
+    with pytest.raises(truestep.InputError, match="item 7 has labels other than 0 and 1"):
+        truestep.Trainer(tiny.model("bert"), rows, **ONE_STEP).train()
+
+
 def test_lora_leaves_a_stock_model_that_has_learned():
     pytest.importorskip("peft")
     model, rows = tiny.model("bert"), [{"input_ids": [5, 6 + row, 7], "labels": row % 2} for row in range(8)]

@@ -19,6 +19,7 @@ LARGEST_EXPONENT = 700  # `math.exp` overflows just above it.
 class LanguageModel(Task):
     """The cross-entropy of one target token at each position read, averaged over the global batch's targets."""
 
+    head: ClassVar[Head] = "masked"
     metric_names = ("perplexity",)
 
     def units(self, examples: Sequence[Example]) -> float:

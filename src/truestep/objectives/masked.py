@@ -1,11 +1,10 @@
 """BERT's objective: restore tokens that were hidden."""
 
 from collections.abc import Iterable
-from typing import ClassVar
 
 import numpy as np
 
-from truestep.core.examples import Example, Head, Schema
+from truestep.core.examples import Example, Schema
 from truestep.core.keys import generator
 from truestep.objectives.language import LanguageModel
 
@@ -14,8 +13,6 @@ EVALUATION_RATE = 0.15
 
 
 class MaskedLanguageModel(LanguageModel):
-    head: ClassVar[Head] = "masked"
-
     def __init__(
         self, schema: Schema, *, rate: float, mask_id: int, special_ids: Iterable[int], vocabulary_size: int
     ) -> None:

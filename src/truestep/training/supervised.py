@@ -86,7 +86,7 @@ class Supervised:
                 "the model's output must be a tensor, or have `logits` or `loss`. Otherwise give a loss_fn."
             )
         if loss is None and labels is not None and logits is not None:
-            loss = _loss(logits[:, :-1], labels[:, 1:]) if self.shifted else _loss(logits, labels)
+            loss = default_loss(logits[:, :-1], labels[:, 1:]) if self.shifted else default_loss(logits, labels)
         return Output(logits, loss)
 
     @staticmethod
@@ -115,7 +115,7 @@ class Supervised:
         return (), taken
 
 
-def _loss(logits: Tensor, labels: Tensor) -> Tensor:
+def default_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Squared error for real-valued labels, binary cross-entropy for a 0 or 1 per output, else cross-entropy."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if logits.numel() == labels.numel():

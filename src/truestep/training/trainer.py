@@ -33,7 +33,7 @@ from truestep.training.result import RunResult, complete, describe
 from truestep.training.scorer import Scorer
 from truestep.training.selection import Scores
 from truestep.training.settings import EngineSettings, TrainerSettings
-from truestep.training.stock import stock_task, unpadded
+from truestep.training.stock import Unpadding, stock_task, unpadded
 from truestep.training.supervised import Supervised
 from truestep.training.tensor_work import CountFunction, LossFunction, TensorWork
 from truestep.training.work import Work
@@ -100,6 +100,8 @@ class Trainer:
         if self._recipe is None:
             methods = {*MethodSettings.names(), "lora_rank"} - {"ortho_weight"}
             self._refuse_idle(True, sorted(methods), "a model or a loss that is not a stock Hugging Face one")
+        elif self._recipe.task.head == "sequence" and self._recipe.runner.name == "packed":
+            supervised = Unpadding(self._recipe.runner, self._recipe.task.schema.task)
 
         optimizer = optimizer or partial(make_optimizer, self.settings)
         penalties = Recipe.penalties(model, self.settings)
