@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from workloads import ON_CPU, ON_GPU
 
 from truestep.data.plan import BatchPlan
-from truestep.models.linear import prefers_onednn, product
+from truestep.models.linear import onednn_linear, prefers_onednn
 
 # Matrix products that torch's counter does not know, from their arguments' shapes.
 UNCOUNTED = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
@@ -158,7 +158,7 @@ def measure(workload, options, runs):
 def matmul_rate(gpu):
     size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if gpu else (2048, {})
     a, b = torch.randn(2, size, size, **options)
-    seconds = []
+    product, seconds = onednn_linear if prefers_onednn() and not gpu else torch.nn.functional.linear, []
     for _ in range(20):
         started = time.perf_counter()
         product(a, b)[0, 0].item()

@@ -98,6 +98,18 @@ def test_wide_layers_through_onednn_match_stock(kind, recompute, monkeypatch):
     assert (found - expected).norm() / expected.norm() < 1e-4
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_layer_through_onednn_takes_a_strided_bias_and_changes_in_place(monkeypatch):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda: True)
+    layer, inputs = torch.nn.Linear(256, 256), torch.randn(2, 40, 256)
+    layer.bias = torch.nn.Parameter(torch.randn(512)[::2])
+    [(_, forward)] = linear.faster_layers([layer])
+    expected, found = (
+        gradient(layer, outputs.mul_(2).square().sum()) for outputs in (layer(inputs), forward(None, inputs))
+    )
+    assert (found - expected).norm() / expected.norm() < 1e-5
+
+
 def test_an_architecture_that_ignores_the_interface_falls_back(monkeypatch, capsys):
     row = architectures.Architecture("encoder.layer", (), read_after="encoder")
     monkeypatch.setitem(architectures.ARCHITECTURES, "deberta-v2", row)

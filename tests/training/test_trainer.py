@@ -315,6 +315,21 @@ def test_a_classifier_predicts_packed_what_stock_predicts_padded(kind, lora):
     assert sum(shape.numel() for shape in shapes) == sum(len(row["input_ids"]) for row in rows)
 
 
+def test_an_item_without_tokens_is_refused():
+    rows = [{"input_ids": [5, 6, 7], "labels": 0}, {"input_ids": [], "labels": 1}]
+    with pytest.raises(truestep.InputError, match="no tokens"):
+        truestep.Trainer(tiny.model("bert"), rows[:1]).predict(rows)
+    with pytest.raises(truestep.InputError, match="no tokens"):
+        truestep.Trainer(tiny.model("bert"), rows).train()
+
+
+def test_classes_may_come_in_a_column():
+    model, ids, labels = tiny.model("bert").eval(), torch.arange(5, 17).view(4, 3), torch.tensor([[0], [1], [1], [0]])
+    rows = [{"input_ids": row, "labels": label} for row, label in zip(ids, labels, strict=True)]
+    expected = model(ids, labels=labels).loss.item()
+    assert truestep.Trainer(model, rows).evaluate(rows)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_lora_leaves_a_masked_models_head_frozen():
     model = tiny.model("bert", transformers.AutoModelForMaskedLM)
     trainer = truestep.Trainer(model, [{"input_ids": [5, 6, 7], "labels": [-100, 6, -100]}], lora_rank=2)

@@ -10,7 +10,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
@@ -38,11 +37,6 @@ def limit_kernel_caches() -> None:
         os.environ.setdefault(cache_size, "128")
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear` without a gradient, by the faster library."""
-    return (_onednn if _pays(inputs, weight) else F.linear)(inputs, weight, bias)
-
-
 def faster_layers(blocks: Sequence[nn.Module]) -> list[tuple[nn.Module, Wrapper]]:
     """Wrappers for the blocks' wide linear layers; none where the stock ones are as fast."""
     modules: list[Any] = [module for block in blocks for module in block.modules()] if prefers_onednn() else []
@@ -53,13 +47,16 @@ def faster_layers(blocks: Sequence[nn.Module]) -> list[tuple[nn.Module, Wrapper]
 def _forward(layer: Any, stock: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     if not _pays(inputs, layer.weight):
         return stock(inputs)
-    return _Linear.apply(inputs, layer.weight, layer.bias, not isinstance(layer, nn.Linear))
+    # Reshaped out here, because a view that a Function returns may not be changed in place.
+    rows = _Linear.apply(inputs.flatten(0, -2), layer.weight, layer.bias, not isinstance(layer, nn.Linear))
+    return rows.unflatten(0, inputs.shape[:-1])
 
 
 def _pays(inputs: Tensor, weight: Tensor) -> bool:
     return (
         inputs.is_cpu
         and prefers_onednn()
+        and torch.backends.mkldnn.enabled
         and type(weight) in (Tensor, nn.Parameter)  # A subclass may be quantized or sharded.
         and inputs.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
@@ -68,9 +65,12 @@ def _pays(inputs: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # The operator that torch.compile emits. The public route, `to_mkldnn`, copies every argument.
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    # It follows the strides of the matrices, and ignores the bias's.
+    return torch.ops.mkldnn._linear_pointwise(
+        inputs, weight, bias if bias is None else bias.contiguous(), "none", [], ""
+    )
 
 
 class _Linear(torch.autograd.Function):
@@ -80,16 +80,15 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         ctx.transposed = transposed
-        return _onednn(inputs, weight.T if transposed else weight, bias)
+        return onednn_linear(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
-        rows, weight_gradient = errors.flatten(0, -2), None
+        weight_gradient = None
         if for_weight:  # MKL keeps this product: oneDNN would first copy its left side, transposed.
-            inputs = inputs.flatten(0, -2)
-            weight_gradient = inputs.T @ rows if ctx.transposed else rows.T @ inputs
-        input_gradient = _onednn(errors, weight if ctx.transposed else weight.T) if for_inputs else None
-        return input_gradient, weight_gradient, rows.sum(0) if for_bias else None, None
+            weight_gradient = inputs.T @ errors if ctx.transposed else errors.T @ inputs
+        input_gradient = onednn_linear(errors, weight if ctx.transposed else weight.T) if for_inputs else None
+        return input_gradient, weight_gradient, errors.sum(0) if for_bias else None, None

@@ -71,6 +71,8 @@ class PaddingCollate:
         if isinstance(values[0], list) and values[0] and isinstance(values[0][0], list):
             values = [self._stack(key, rows) for rows in values]  # One sequence for each choice.
         tensors = [torch.as_tensor(np.float32(value) if isinstance(value, float) else value) for value in values]
+        dtype = next((tensor.dtype for tensor in tensors if tensor.numel()), torch.int64)
+        tensors = [tensor if tensor.numel() else tensor.to(dtype) for tensor in tensors]  # torch takes [] for floats.
         return torch.stack(pad_alike(tensors, fill, from_dimension=0))
 
 

@@ -64,6 +64,8 @@ def _sequences(batch: Mapping[str, Tensor]) -> Iterator[tuple[Tokens, np.ndarray
     ids = batch["input_ids"].cpu().numpy()
     mask = batch["attention_mask"].cpu().numpy() != 0 if "attention_mask" in batch else np.ones(ids.shape, dtype=bool)
     types = batch["token_type_ids"].cpu().numpy() if "token_type_ids" in batch else None
+    if not mask.any(axis=1).all():
+        raise InputError("an item has no tokens. Remove it: its text is empty, or its attention_mask is all 0.")
     for place, real in enumerate(mask):
         yield Tokens(ids[place][real], None if types is None else types[place][real]), real
 
@@ -84,7 +86,7 @@ class Unpadding(Supervised):
             return Output(logits, None)
         if self.task == "multilabel":
             return Output(logits, F.binary_cross_entropy_with_logits(logits, labels.float()))
-        return Output(logits, default_loss(logits, labels.float() if self.task == "regression" else labels))
+        return Output(logits, default_loss(logits, labels.float() if self.task == "regression" else labels.flatten()))
 
 
 def _has_plain_inputs(batch: Any, supervised: Supervised) -> bool:
