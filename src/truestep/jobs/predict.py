@@ -1,5 +1,6 @@
 """`truestep predict`: one row out for each row in, without holding either file in memory."""
 
+import codecs
 import csv
 import json
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ def predict(
     names: dict[str, str] = {}
     taken, late = {*table.columns, *(name.partition(".")[0] for name in table.columns)}, set[str]()
     is_json, has_words = target.suffix.lower() == ".jsonl", predictor.schema.task == "tokens"
-    with _writer(target) as write:
+    with _writer(target, "utf-8" if is_json else _encoding_like(file)) as write:
         for (row, record), prediction in zip(originals, predictor.stream(record for _, record in inputs), strict=True):
             answer = _columns(prediction, probabilities, predictor)
             names = names or _free_names(list(answer), taken)
@@ -93,12 +94,18 @@ def _free_names(wanted: list[str], taken: Any) -> dict[str, str]:
     return names
 
 
+def _encoding_like(file: str) -> str:
+    """Excel reads a table as UTF-8 only after a byte-order mark, so one that came with the input is passed on."""
+    with Path(file).expanduser().open("rb") as stream:
+        return "utf-8-sig" if stream.read(3) == codecs.BOM_UTF8 else "utf-8"
+
+
 @contextmanager
-def _writer(target: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
+def _writer(target: Path, encoding: str) -> Iterator[Callable[[dict[str, Any]], None]]:
     draft = target.with_name(f".{target.name}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        with draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
             if (delimiter := _DELIMITERS.get(target.suffix.lower())) is None:
                 encoder = json.JSONEncoder(ensure_ascii=False, default=lambda number: json.loads(number.text))
                 yield lambda row: print(encoder.encode(row), file=file)
