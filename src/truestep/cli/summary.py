@@ -1,10 +1,10 @@
 """Results as text for stdout."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from truestep.core.messages import plural
+from truestep.core.messages import aligned, plural
 
 if TYPE_CHECKING:
     from truestep.training.result import RunResult
@@ -22,7 +22,10 @@ def of_run(result: "RunResult") -> str:
     scores = [*details["evaluations"].items(), *([("test", details["test"])] if details["test"] else [])]
     if scores:
         names = list(scores[0][1])
-        lines += ["", *_table([["", *names], *([name, *(_number(row[key]) for key in names)] for name, row in scores)])]
+        lines += [
+            "",
+            *aligned([["", *names], *([name, *(_number(row[key]) for key in names)] for name, row in scores)]),
+        ]
     if "compression" in details:
         lines += ["", *_compression(details["compression"], details["metric"])]
     if details["task"] in ("causal", "masked"):
@@ -37,7 +40,7 @@ def of_run(result: "RunResult") -> str:
 def of_evaluation(scores: Mapping[str, Any]) -> str:
     lines = [
         plural(scores["examples"], "example"),
-        *_table([[name, _number(value)] for name, value in scores["metrics"].items()]),
+        *aligned([[name, _number(value)] for name, value in scores["metrics"].items()]),
     ]
     if baseline := scores.get("baseline"):
         lines += ["", f"Always answering {baseline['label']!r} would give an accuracy of {baseline['accuracy']:.4f}."]
@@ -45,7 +48,7 @@ def of_evaluation(scores: Mapping[str, Any]) -> str:
         names = ("precision", "recall", "f1", "support")
         lines += [
             "",
-            *_table([["", *names], *([row["label"], *(_number(row[key]) for key in names)] for row in classes)]),
+            *aligned([["", *names], *([row["label"], *(_number(row[key]) for key in names)] for row in classes)]),
         ]
     return "\n".join(lines)
 
@@ -57,22 +60,8 @@ def _compression(sides: Mapping[str, Any], metric: str | None) -> list[str]:
         for key, value in sides["dense"].items()
     ]
     ranks = [[layer, str(rank or "dense")] for layer, rank in sides["ranks"].items()]
-    return [*_table([["layer", "rank"], *ranks]), "", *_table([["", "dense", "compressed"], *rows])]
+    return [*aligned([["layer", "rank"], *ranks]), "", *aligned([["", "dense", "compressed"], *rows])]
 
 
 def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    # A label is the user's text, and must not reach the terminal as control codes.
-    rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  "
-        + "  ".join(
-            cell.rjust(width) if place else cell.ljust(width)
-            for place, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    ]

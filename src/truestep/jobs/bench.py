@@ -15,8 +15,8 @@ import psutil
 import torch
 from transformers.utils import cached_file
 
-from truestep.core.errors import InputError, RunError
-from truestep.core.messages import say
+from truestep.core.errors import RunError
+from truestep.core.messages import aligned, say
 from truestep.jobs.serving import open_model, open_runner, saved_task, stand_ins
 from truestep.jobs.settings import BenchSettings
 from truestep.models.loading import Pretrained
@@ -66,10 +66,7 @@ def _resolve(models: Sequence[str], settings: BenchSettings) -> BenchSettings:
     lengths = [settings.length or _USUAL_LENGTH]
     for pretrained in map(Pretrained, models):
         saved_task(pretrained)
-        try:
-            lengths.append(pretrained.max_length(settings.length))
-        except InputError as error:
-            raise InputError(str(error).replace("--max-length", "--length", 1)) from None
+        lengths.append(pretrained.max_length(settings.length, "--length"))
     return settings.replace(length=min(lengths))
 
 
@@ -122,13 +119,9 @@ def _peak_resident() -> int:
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    width, first = max(len(row["model"]) for row in rows), rows[0]
-    lines = [
-        f"Batches of {first['batch_size']} x {first['length']} tokens; threads: {first['threads']}.",
-        "  ".join([" " * width, "device", *(heading.rjust(9) for heading, _ in _COLUMNS.values()), "speed-up"]),
-    ]
+    first, cells = rows[0], [["", "device", *(heading for heading, _ in _COLUMNS.values()), "speed-up"]]
     for row in rows:
-        figures = (f"{row[key] / unit:,.1f}".rjust(max(9, len(heading))) for key, (heading, unit) in _COLUMNS.items())
-        speed_up = f"{first['p50_ms'] / row['p50_ms']:8.2f}"
-        lines.append("  ".join([row["model"].ljust(width), row["device"].rjust(6), *figures, speed_up]))
-    return "\n".join(lines)
+        figures = (f"{row[key] / unit:,.1f}" for key, (_, unit) in _COLUMNS.items())
+        cells.append([row["model"], row["device"], *figures, f"{first['p50_ms'] / row['p50_ms']:.2f}"])
+    title = f"Batches of {first['batch_size']} x {first['length']} tokens; threads: {first['threads']}."
+    return "\n".join([title, *aligned(cells)])

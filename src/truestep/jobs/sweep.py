@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.core.errors import InputError, RunError, first_line
-from truestep.core.messages import plural, say
+from truestep.core.messages import aligned, plural, say
 from truestep.jobs.grid import Combination, read_sweep
 from truestep.jobs.launch import launch
 from truestep.jobs.settings import JobSettings
@@ -107,11 +107,7 @@ def _publish(trials: Sequence[Trial], folder: Path) -> list[Ranking]:
 
 def _print(trials: Sequence[Trial], rankings: Sequence[Ranking], folder: Path) -> None:
     for ranking in rankings:
-        rows = ranking.table()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print(f"\n{ranking.title}")
-        for row in rows:
-            print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+        print(f"\n{ranking.title}", *aligned(ranking.table(), to_the_left=True), sep="\n")
     print(f"\n{sum(bool(trial.result) for trial in trials):,} of {plural(len(trials), 'run')} finished.")
     for trial in trials:
         if trial.error:

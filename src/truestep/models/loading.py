@@ -74,14 +74,14 @@ class Pretrained:
         if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()) + 1:
             raise InputError(f"{name} has no tokenizer files. Save the tokenizer into that folder too.")
 
-    def max_length(self, asked: int | None) -> int:
+    def max_length(self, asked: int | None, flag: str = "--max-length") -> int:
         """The length asked for if the model can take it, else the default."""
         config = self.config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or 2**31
         if config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer"):
             limit -= config.pad_token_id + 1  # Their positions start after the padding token's id.
         if asked is not None and asked > limit:
-            raise InputError(f"--max-length {asked} is more than the {limit} tokens that {self.name} can take.")
+            raise InputError(f"{flag} {asked} is more than the {limit} tokens that {self.name} can take.")
         return asked or min(DEFAULT_LENGTH, limit, self.tokenizer.model_max_length)
 
     def load(self, task: Task, *, seed: int = 0, dropout: float | None = None, from_scratch: bool = False) -> "Loaded":
