@@ -223,3 +223,14 @@ def test_lora_matches_stock_peft(kind, run, saved_model):
     with safe_open(ours / "checkpoints/step-2/part-00000.safetensors", "pt") as file:
         stored = file.keys()
     assert len(stored) == len(trained)
+
+
+def test_only_a_new_multilabel_head_starts_at_the_labels_rates(saved_model, tmp_path):
+    def start(model, labels, name):
+        rows = [{"text": f"red {place}", "label": label} for place, label in enumerate(labels)]
+        result = truestep.finetune(model=model, train=rows, task="multilabel", holdout=0, steps=0, out=tmp_path / name)
+        return result.model, plain.weights(result.out)["classifier.bias"].sigmoid()
+
+    model, rates = start(saved_model(), [["a"]] * 7 + [["a", "b"]], "new")
+    assert rates.tolist() == pytest.approx([0.9, 0.2])  # Laplace's rule: (8 + 1) / (8 + 2) and (1 + 1) / (8 + 2).
+    assert start(model, [["b"]] * 7 + [["a", "b"]], "kept")[1].tolist() == rates.tolist()

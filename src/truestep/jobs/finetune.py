@@ -26,6 +26,8 @@ def prepare(settings: FinetuneSettings | CompressSettings, pretrained: Pretraine
     schema, data = join(settings).on_main(lambda: _read(settings, pretrained))
     task = TASKS[schema.task](schema)
     loaded, tokenizer = pretrained.load(task, seed=settings.seed, dropout=settings.dropout), pretrained.tokenizer
+    if loaded.new and (bias := task.initial_bias(data["train"])) is not None:
+        loaded.start_outputs_at(bias)
     if schema.task == "chat":  # So that stock `generate`, too, stops where a turn ends.
         end = ChatTemplate(tokenizer).end_of_turn
         loaded.model.generation_config.eos_token_id = stop_tokens(loaded.model, tokenizer, end)

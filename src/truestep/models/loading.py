@@ -183,6 +183,12 @@ class Loaded:
     model: Any
     new: frozenset[str]  # The weights that start at random.
 
+    def start_outputs_at(self, bias: torch.Tensor) -> None:
+        """A trained output layer stays as it is, and a decoder's has no bias."""
+        name, layer = _output_layer(self.model)
+        if f"{name}.bias" in self.new:
+            layer.bias.data.copy_(bias)
+
 
 def schema_of(config: Any, class_name: str) -> Schema | None:
     """The task of a stock model, by its class and config. None for one without a head that truestep knows."""
@@ -205,8 +211,12 @@ def schema_of(config: Any, class_name: str) -> Schema | None:
     return next((Schema(task) for ending, task in tasks.items() if class_name.endswith(ending)), None)
 
 
+def _output_layer(model: Any) -> tuple[str, nn.Linear]:
+    return [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
+
+
 def _renew_output_layer(model: Any) -> set[str]:
-    name, layer = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)][-1]
+    name, layer = _output_layer(model)
     nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.core.examples import Example, Record
+from truestep.core.examples import Example, Examples, Record
 from truestep.objectives.scoring import Tally, label_set_metrics, worst
 from truestep.objectives.task import Outcome, Prediction, Scores, Task, beside
 
@@ -18,6 +19,13 @@ class MultiLabel(Task):
 
     problem_type = "multi_label_classification"
     metric_names = ("f1_micro", "f1_macro", "f1_weighted", "accuracy")
+
+    def initial_bias(self, train: Examples) -> Tensor:
+        """Each label's log-odds. From zero, the whole model first learns that labels are rare, and may stay there."""
+        present = np.zeros(len(self.schema.labels))
+        for row in range(len(train)):
+            present[list(train[row].target)] += 1
+        return torch.from_numpy(np.log((present + 1) / (len(train) - present + 1)))
 
     def loss(self, logits: Tensor, examples: Sequence[Example]) -> Tensor:
         targets = beside(logits, self._flags([example.target for example in examples]), logits.dtype)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Example, Head, Record, Schema
+from truestep.core.examples import Example, Examples, Head, Record, Schema
 from truestep.core.forward import Forward
 
 Scores = NDArray[np.float32]
@@ -45,6 +45,10 @@ class Task(ABC):
     @property
     def output_names(self) -> tuple[str, ...]:
         return self.schema.labels
+
+    def initial_bias(self, train: Examples) -> Tensor | None:
+        """Where a new output layer's bias should start, if not at zero."""
+        return None
 
     def prepare(self, example: Example, seed: int, step: int | None) -> Example:
         """The example as this step sees it; `step` is None in evaluation."""
