@@ -183,6 +183,32 @@ def test_distillation(task, run, saved_model):
     assert plain.update_error(plain.snapshot(model), plain.weights(ours), expected) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [("bert", {}), ("bert", {"method": "rdrop"}), ("llama", {"gradient_checkpointing": True}), ("mpnet", {})],
+)
+def test_distillation_of_hidden_states(kind, more, run, saved_model):
+    rows, settings = plain.rows(11), {**plain.columns(), "dropout": 0}
+    teacher = run(saved_model(kind), rows, steps=2, seed=1, **settings)
+    model, tokenizer = stock(run(saved_model(kind), rows, steps=0, **settings))
+    inputs = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
+    outputs, taught = (one(**inputs, output_hidden_states=True) for one in (model, stock(teacher)[0]))
+    states, targets = (one.hidden_states[-2][inputs["attention_mask"] == 1] for one in (outputs, taught))
+    hidden = ((states - targets.detach()).norm(dim=1) / targets.detach().norm(dim=1)).square().mean()
+    soft = F.kl_div(outputs.logits.log_softmax(1), taught.logits.detach().softmax(1), reduction="batchmean")
+    expected = plain.sgd_step(model, soft + 5 * hidden)
+    teaching = {"teacher": teacher, "teacher_weight": 1, "teacher_temperature": 1, "teacher_hidden_weight": 5}
+    ours = run(saved_model(kind), rows, steps=1, micro_batch_size=4, **teaching, **settings, **more)
+    assert plain.log(ours)[0]["loss_hidden"] == pytest.approx(5 * hidden.item(), rel=1e-4)
+    assert plain.update_error(plain.snapshot(model), plain.weights(ours), expected) < 1e-4
+
+
+def test_the_states_of_a_wider_teacher_are_refused(run, saved_model, tmp_path):
+    teacher = run(tiny.save(tmp_path / "wide", hidden_size=48), plain.rows(), steps=0)
+    with pytest.raises(truestep.InputError, match="another width"):
+        run(saved_model(), plain.rows(), teacher=teacher, teacher_hidden_weight=1)
+
+
 @pytest.mark.parametrize("method", ["rdrop", "r3f"])
 def test_a_method_logs_its_term_and_leaves_evaluation_alone(method, run, saved_model):
     settings = {"eval": plain.rows(9, seed=1), "steps": 1, "lr": 0, "dropout": 0.3}

@@ -71,7 +71,7 @@ def test_low_rank_layers_with_a_teacher_and_the_orthogonality_penalty(pool, inpu
     pool.run(2, run_job, **inputs.job("classifier") | recovery | LAYOUTS[layout], out=tmp_path / "run")
     start = inputs.alone("classifier", **compress, epochs=0)
     outcome = check(Outcome.read(tmp_path / "run"), inputs.alone("classifier", **recovery), start)
-    assert all(update["loss_ortho"] > 0 for update in outcome.updates)
+    assert all(update["loss_ortho"] > 0 and update["loss_hidden"] > 0 for update in outcome.updates)
 
 
 @pytest.mark.parametrize(

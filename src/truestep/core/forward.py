@@ -18,6 +18,12 @@ class Forward(Protocol):
         word embeddings.
         """
 
+    def with_states(self, examples: Sequence[Example], *, passes: int = 1, noise: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The logits, and a row for each token of the first pass with the hidden state that enters the last block.
+
+        Every token still counts there, and a pipeline's last stage has it.
+        """
+
     def vocabulary_loss(self, examples: Sequence[Example], targets: Integers) -> Tensor:
         """The summed cross-entropy of the positions read, without ever holding all of their logits."""
 

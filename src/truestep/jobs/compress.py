@@ -97,9 +97,7 @@ class _Compression(Callback):
             extra = {"score_before_recovery": start.factorized.get(metric), "ranks": ranks_by_layer}
             return {"compression": {"dense": before, "compressed": after, **extra}}
 
-        distils = settings.teacher_weight > 0 and 0 not in (settings.epochs, settings.steps)
-        teacher = {"teacher": settings.teacher or settings.model} if distils else {}
-        return replace(material, resolved=material.resolved | teacher, addendum=comparison)
+        return replace(material, resolved=material.resolved | settings.teaching(), addendum=comparison)
 
     def on_start(self, run: RunState) -> None:
         assert run.out is not None

@@ -13,12 +13,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
 
+from truestep.core.examples import Integers
 from truestep.core.patching import Wrapper, assigned, wrapped
 from truestep.models.architectures import ARCHITECTURES
 from truestep.models.attention import PackAttention, Pattern
@@ -62,6 +65,9 @@ class PackedRunner(Runner):
 
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         return tokens
+
+    def real_tokens(self, lengths: Integers) -> NDArray[np.bool_]:
+        return np.ones((1, lengths.sum()), dtype=bool)
 
     def run(self, request: Request) -> Tensor:
         config = self.model.config

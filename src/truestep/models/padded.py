@@ -4,8 +4,10 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from truestep.core.examples import Integers
 from truestep.core.patching import assigned, wrapped
 from truestep.models.pack import Layout, upload
 from truestep.models.recompute import recomputed
@@ -20,9 +22,12 @@ class PaddedRunner(Runner):
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         return sequences * longest
 
+    def real_tokens(self, lengths: Integers) -> NDArray[np.bool_]:
+        return np.arange(lengths.max()) < lengths[:, None]
+
     def run(self, request: Request) -> Tensor:
         layout = Layout(request.examples, request.passes, request.key)
-        real = np.arange(layout.lengths.max()) < layout.lengths[:, None]
+        real = self.real_tokens(layout.lengths)
         config = self.model.config.get_text_config()
         padding = getattr(config, "pad_token_id", None)
         if padding is None:  # Any token will do that ends no sequence: decoders pool before the padding.

@@ -10,11 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from truestep.core.errors import InputError
 from truestep.core.examples import Example, Integers
 from truestep.core.keys import Keys, derive
-from truestep.core.patching import Wrapper, assigned, in_mode
+from truestep.core.patching import Wrapper, assigned, in_mode, wrapped
 from truestep.models.architectures import find_blocks
 from truestep.models.linear import limit_kernel_caches
 from truestep.models.pack import Layout, upload
@@ -70,6 +72,10 @@ class Runner(ABC):
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         """The positions that one forward pass over such a micro-batch computes."""
 
+    @abstractmethod
+    def real_tokens(self, lengths: Integers) -> NDArray[np.bool_]:
+        """Which places in a block's input hold a token, for sequences of these lengths."""
+
     @cached_property
     def token_budget(self) -> int:
         """The most tokens in a micro-batch. It depends on the device's size, not its load, so that runs repeat."""
@@ -111,6 +117,22 @@ class BoundForward:
     def __call__(self, examples: Sequence[Example], *, passes: int = 1, noise: float = 0.0) -> Tensor:
         logits = self.runner.run(Request(examples, self.key, passes, noise))
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def with_states(self, examples: Sequence[Example], *, passes: int = 1, noise: float = 0.0) -> tuple[Tensor, Tensor]:
+        entering: list[Any] = []
+
+        def keep(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            entering.extend(args[:1])
+            return forward(*args, **kwargs)
+
+        with wrapped((block, keep) for block in self.runner.blocks[-1:]):
+            logits = self(examples, passes=passes, noise=noise)
+        layout = Layout(examples, passes, self.key)
+        real = self.runner.real_tokens(layout.lengths)
+        if not entering or getattr(entering[-1], "shape", ())[:-1] != real.shape:
+            raise InputError("this model's blocks do not take a state for each token. Give --teacher-hidden-weight 0.")
+        rows = upload(np.flatnonzero(real)[: layout.first_pass_size], self.runner.device)
+        return logits, entering[-1].flatten(0, 1).index_select(0, rows).to(logits.dtype)
 
     def vocabulary_loss(self, examples: Sequence[Example], targets: Integers) -> Tensor:
         if not len(targets):

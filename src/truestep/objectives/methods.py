@@ -65,18 +65,34 @@ class R3F(Method):
         return super().terms(logits, examples) | {"r3f": self.weight * penalty}
 
 
-class Distillation(Method):
-    """Hinton et al. (2015): follow a teacher's softened outputs as well as the labels."""
+class Distillation:
+    """Hinton et al. (2015): follow a teacher's softened outputs as well as the labels. And, if asked, its states."""
 
-    def __init__(self, inner: Method, teacher: Forward, weight: float, temperature: float) -> None:
-        super().__init__(inner.task)
-        self.inner, self.teacher, self.weight, self.temperature = inner, teacher, weight, temperature
-        self.passes, self.noise, self.names = inner.passes, inner.noise, (*inner.names, "distillation")
+    def __init__(self, inner: Method, teacher: Forward, settings: MethodSettings) -> None:
+        self.inner, self.teacher = inner, teacher
+        self.weight, self.temperature = settings.teacher_weight, settings.teacher_temperature
+        self.hidden_weight = settings.teacher_hidden_weight
 
-    def terms(self, logits: Sequence[Tensor], examples: Sequence[Example]) -> dict[str, Tensor]:
+    def counts(self, examples: Sequence[Example]) -> dict[str, float]:
+        hidden = {"hidden": sum(example.tokens for example in examples)} if self.hidden_weight else {}
+        return self.inner.counts(examples) | {"distillation": self.inner.task.units(examples), **hidden}
+
+    def sums(self, forward: Forward, examples: Sequence[Example]) -> dict[str, Tensor]:
+        passes, noise = self.inner.passes, self.inner.noise
+        if not self.hidden_weight:
+            logits = forward(examples, passes=passes, noise=noise)
+            with torch.no_grad():
+                taught = self.teacher(examples)
+            return self._terms(logits.chunk(passes), taught, examples)
+        logits, states = forward.with_states(examples, passes=passes, noise=noise)
         with torch.no_grad():
-            taught = self.teacher(examples)
-        divergence = self.task.divergence(taught / self.temperature, logits[0] / self.temperature, examples)
+            taught, targets = self.teacher.with_states(examples)
+        # Relative to each token's own state, since a few tokens have states far longer than the rest.
+        errors = (states - targets).square().sum(-1) / targets.square().sum(-1).clamp(min=1e-12)
+        return self._terms(logits.chunk(passes), taught, examples) | {"hidden": self.hidden_weight * errors.sum()}
+
+    def _terms(self, logits: Sequence[Tensor], taught: Tensor, examples: Sequence[Example]) -> dict[str, Tensor]:
+        divergence = self.inner.task.divergence(taught / self.temperature, logits[0] / self.temperature, examples)
         terms = self.inner.terms(logits, examples)
         # Softening shrinks the gradient by the temperature's square.
         return terms | {
@@ -92,5 +108,5 @@ def with_methods(task: Task, settings: MethodSettings, teacher: Forward | None) 
     elif settings.method == "r3f":
         method = R3F(task, settings.r3f_epsilon, settings.r3f_lambda)
     if teacher is not None:
-        method = Distillation(method or Method(task), teacher, settings.teacher_weight, settings.teacher_temperature)
+        return Distillation(method or Method(task), teacher, settings)
     return method or task

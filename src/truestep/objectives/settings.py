@@ -25,3 +25,6 @@ class MethodSettings(Settings):
     teacher_temperature: float = setting(
         2.0, "Softens both models' outputs for distillation.", above=0, needs=("teacher",)
     )
+    teacher_hidden_weight: float | None = setting(
+        None, "The weight of a term that matches the teacher's hidden states.", at_least=0, needs=("teacher",)
+    )

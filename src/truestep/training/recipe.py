@@ -85,4 +85,10 @@ class Recipe:
             raise InputError(f"--teacher {name} was not trained for this task with these labels. Fine-tune it first.")
         teacher.max_length(schema.max_length)
         model = teacher.load_trained(self.task).requires_grad_(False).to(device)
-        return choose_runner(model, samples, device, packing=not self.settings.no_packing).at(0)
+        runner = choose_runner(model, samples, device, packing=not self.settings.no_packing)
+        if self.settings.teacher_hidden_weight:
+            with runner.inferring():
+                width = runner.at(0).with_states(samples)[1].shape[-1]
+            if width != self.runner.model.config.get_text_config().hidden_size:
+                raise InputError(f"--teacher {name} has another width than the model. Give --teacher-hidden-weight 0.")
+        return runner.at(0)
