@@ -56,7 +56,7 @@ def _pays(inputs: Tensor, weight: Tensor) -> bool:
     return (
         inputs.is_cpu
         and prefers_onednn()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and type(weight) in (Tensor, nn.Parameter)  # A subclass may be quantized or sharded.
         and inputs.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
