@@ -142,6 +142,20 @@ def test_keeping_everything_leaves_the_model_dense(tmp_path, classifier):
     assert "loss_distillation" not in (result.out / "metrics.jsonl").read_text()
 
 
+def test_the_teacher_follows_from_the_model_and_is_not_saved_as_a_setting(tmp_path, classifier):
+    def terms(name, **settings):
+        out = truestep.compress(**classifier, steps=1, decomposition="svd", out=tmp_path / name, **settings).out
+        first = json.loads((out / "metrics.jsonl").read_text().splitlines()[0])
+        return {key for key in first if key.startswith("loss_")}
+
+    assert terms("own") == {"loss_task", "loss_distillation", "loss_hidden"}
+    assert "teacher: null" in (tmp_path / "own" / "config.yaml").read_text()
+    assert "loss_hidden" in terms("by its run", teacher=classifier["model"] + "/..")
+    assert terms("other", teacher=tmp_path / "own") == {"loss_task", "loss_distillation"}
+    with pytest.raises(InputError, match="no effect"):
+        terms("idle", teacher_weight=0, teacher_hidden_weight=5)
+
+
 def test_a_model_that_was_not_trained_for_the_task_is_refused(tmp_path, classifier):
     with pytest.raises(InputError, match="no trained head"):
         truestep.compress(**classifier | {"model": tiny.save(tmp_path / "bare")}, out=tmp_path / "out")

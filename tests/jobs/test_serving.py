@@ -90,11 +90,11 @@ def test_predict_keeps_every_row_and_runs_no_formula(trained, tmp_path, command)
     assert command("predict", trained(), source, "--out", source)[0] == 2
 
 
-@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
-def test_predict_passes_a_byte_order_mark_on(mark, trained, tmp_path, command):
-    (source := tmp_path / "in.csv").write_bytes(mark + "text\ncafé\n".encode())
+@pytest.mark.parametrize(("saved", "written"), [("utf-8", "utf-8"), ("utf-8-sig",) * 2, ("utf-16", "utf-8-sig")])
+def test_predict_passes_a_byte_order_mark_on(saved, written, trained, tmp_path, command):
+    (source := tmp_path / "in.csv").write_text("text\ncafé\n", encoding=saved)
     assert command("predict", trained(), source, "--out", tmp_path / "out.csv")[0] == 0
-    assert (tmp_path / "out.csv").read_bytes().startswith(mark + b"text,prediction")
+    assert (tmp_path / "out.csv").read_bytes().startswith("text,prediction".encode(written))
 
 
 def test_predict_gives_the_input_back_as_it_was(trained, tmp_path, command):

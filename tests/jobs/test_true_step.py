@@ -260,3 +260,10 @@ def test_only_a_new_multilabel_head_starts_at_the_labels_rates(saved_model, tmp_
     model, rates = start(saved_model(), [["a"]] * 7 + [["a", "b"]], "new")
     assert rates.tolist() == pytest.approx([0.9, 0.2])  # Laplace's rule: (8 + 1) / (8 + 2) and (1 + 1) / (8 + 2).
     assert start(model, [["b"]] * 7 + [["a", "b"]], "kept")[1].tolist() == rates.tolist()
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("bart", "encoder-decoder"), ("xlnet", "on the left")])
+def test_a_model_that_would_train_wrongly_is_refused(kind, reason, run, tmp_path):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path / kind)
+    with pytest.raises(truestep.InputError, match=reason):
+        run(tmp_path / kind, plain.rows())

@@ -117,6 +117,12 @@ def test_an_architecture_that_ignores_the_interface_falls_back(monkeypatch, caps
     assert "Running padded: packed, this deberta-v2 model" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("kind", "depends"), [("fnet", True), ("mpnet", False)])
+def test_a_model_that_sees_its_padding_is_pointed_out(kind, depends, capsys):
+    choose_runner(tiny.model(kind), examples(0, False), CPU)
+    assert ("depend on the padding" in capsys.readouterr().err) == depends
+
+
 def test_a_wrong_row_in_the_table_falls_back(monkeypatch, capsys):
     monkeypatch.setitem(architectures.ARCHITECTURES, "roberta", architectures.ARCHITECTURES["bert"])
     assert choose_runner(tiny.model("roberta"), examples(0, False), CPU).name == "padded"

@@ -29,7 +29,7 @@ class Rules:
     above: float | None = None
     below: float | None = None
     at_most: float | None = None
-    # Another setting and the values that it must have for this one to act; none listed means any but None.
+    # Another setting and the values that it must have for this one to act; none listed means any but None and 0.
     needs: tuple[Any, ...] = ()
 
 
@@ -104,7 +104,7 @@ class Settings:
             return True
         other, *allowed = needs
         value = values.get(other, cls.__dataclass_fields__[other].default)
-        return value in allowed if allowed else value is not None
+        return value in allowed if allowed else value not in (None, 0)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

@@ -43,6 +43,7 @@ from truestep.training.token_work import split_examples
 from truestep.training.work import Limit
 
 _START = "factors.safetensors"
+_HIDDEN_WEIGHT = 30.0
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class _Compression(Callback):
             extra = {"score_before_recovery": start.factorized.get(metric), "ranks": ranks_by_layer}
             return {"compression": {"dense": before, "compressed": after, **extra}}
 
-        return replace(material, resolved=material.resolved | settings.teaching(), addendum=comparison)
+        return replace(material, implied=_teaching(settings, pretrained), addendum=comparison)
 
     def on_start(self, run: RunState) -> None:
         assert run.out is not None
@@ -135,6 +136,16 @@ def _material(settings: CompressSettings, pretrained: Pretrained) -> Material:
             "the same file, --seed and --holdout. For scores on other rows, give --eval."
         )
     return material
+
+
+def _teaching(settings: CompressSettings, dense: Pretrained) -> dict[str, Any]:
+    if settings.teacher_weight == 0 or 0 in (settings.epochs, settings.steps):
+        return {}
+    teacher, hidden = Pretrained(settings.teacher) if settings.teacher else dense, settings.teacher_hidden_weight
+    if hidden is None:  # Only the dense model's states are known to mean the same as the compressed one's.
+        hidden = _HIDDEN_WEIGHT if Path(teacher.name).resolve() == Path(dense.name).resolve() else 0.0
+    say(f"Recovering towards the outputs{' and hidden states' if hidden else ''} of {teacher.name}.")
+    return {"teacher": teacher.name, "teacher_hidden_weight": hidden}
 
 
 def _factorize(material: Material, settings: CompressSettings) -> _Start:

@@ -45,6 +45,8 @@ class Material:
     loaded: Loaded
     tokenizer: Any
     resolved: dict[str, Any] = field(default_factory=dict)  # Settings that the job has inferred.
+    # Like those, but kept out of config.yaml, where they would outlive the settings that they follow from.
+    implied: dict[str, Any] = field(default_factory=dict)
     metric: str | None = None  # The deciding one, where the data prescribes it.
     shown: Sequence[Record] = ()  # The first evaluation set as text, for the report's mistakes.
     # More for result.json. It gets the details so far and the saved model's folder, on the first process alone.
@@ -85,7 +87,8 @@ class _Fit:
         self.plan = BatchPlan(len(material.train), settings.batch_size, settings.seed)
         model, new = material.loaded.model, material.loaded.new
         targets = (material.train[row].target for row in range(self.plan.size))
-        self.recipe = Recipe(model, material.tokenizer, self.task, self._examples(0)[:3], targets, settings, new)
+        samples, in_effect = self._examples(0)[:3], settings.replace(**material.implied)
+        self.recipe = Recipe(model, material.tokenizer, self.task, samples, targets, in_effect, new)
         self.runner = self.recipe.runner
         contents, penalties = self._contents(), Recipe.penalties(model, settings)
         self.engine = Engine(

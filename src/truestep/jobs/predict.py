@@ -13,6 +13,7 @@ from truestep.core.errors import InputError
 from truestep.core.messages import warn
 from truestep.core.spreadsheet import as_text
 from truestep.data.cells import Cell, list_of, listing
+from truestep.data.files import File
 from truestep.data.settings import ColumnSettings
 from truestep.data.splits import read_unlabelled
 from truestep.jobs.predictor import Predictor, load
@@ -96,8 +97,9 @@ def _free_names(wanted: list[str], taken: Any) -> dict[str, str]:
 
 def _encoding_like(file: str) -> str:
     """Excel reads a table as UTF-8 only after a byte-order mark, so one that came with the input is passed on."""
-    with Path(file).expanduser().open("rb") as stream:
-        return "utf-8-sig" if stream.read(3) == codecs.BOM_UTF8 else "utf-8"
+    with File(file).binary() as stream:
+        marked = stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "utf-8-sig" if marked else "utf-8"
 
 
 @contextmanager

@@ -60,31 +60,25 @@ class CompressSettings(CompressionSettings, DataSettings, JobSettings):
     # Lower than for fine-tuning: a step in U or V reaches the weight multiplied by the singular values.
     lr: float = setting(3e-5, "The peak learning rate.", at_least=0)
     clip: Literal["norm", "value", "factorized", "none"] = setting("factorized", "How the gradient is clipped.")
-    teacher: str | None = setting(None, "The model to distil from; --model if not given.", metavar="MODEL")
+    teacher: str | None = setting(
+        None, "The model to distil from; --model if not given.", metavar="MODEL", needs=("teacher_weight",)
+    )
     teacher_weight: float = setting(
         0.5, "The teacher's share of the loss; the labels get the rest. 0 for no teacher.", at_least=0, at_most=1
     )
-    teacher_temperature: float = setting(2.0, "Softens both models' outputs for distillation.", above=0)
-    teacher_hidden_weight: float | None = setting(
-        None, "The weight of a term that matches the teacher's hidden states: 30 if it is --model, else 0.", at_least=0
+    teacher_temperature: float = setting(
+        2.0, "Softens both models' outputs for distillation.", above=0, needs=("teacher_weight",)
     )
-
-    def teaching(self) -> dict[str, Any]:
-        """The teacher's settings as recovery uses them."""
-        if self.teacher_weight == 0 or 0 in (self.epochs, self.steps):
-            return {}
-        teacher, hidden = self.teacher or self.model, self.teacher_hidden_weight
-        if hidden is None:  # Only the dense model's states are known to mean the same as the compressed one's.
-            hidden = 30.0 if teacher == self.model else 0.0
-        return {"teacher": teacher, "teacher_hidden_weight": hidden}
+    teacher_hidden_weight: float | None = setting(
+        None,
+        "The weight of a term that matches the teacher's hidden states: 30 if it is --model, else 0.",
+        at_least=0,
+        needs=("teacher_weight",),
+    )
 
     def check(self) -> None:
         if self.lora_rank is not None:
             raise InputError("LoRA adapts dense layers, and compress replaces them. Leave out --lora-rank.")
-        if self.teacher_weight == 0 and self.teacher is not None:
-            raise InputError("--teacher has no effect with --teacher-weight 0.")
-        if self.teacher_weight == 0 and self.teacher_hidden_weight:
-            raise InputError("--teacher-hidden-weight needs a teacher, and --teacher-weight 0 turns it off.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.core.errors import first_line
 from truestep.core.examples import Example, Tokens
-from truestep.core.messages import say
+from truestep.core.messages import say, warn
 from truestep.models.architectures import architecture_of
 from truestep.models.packed import PackedRunner
 from truestep.models.padded import PaddedRunner
@@ -39,6 +39,10 @@ def choose_runner(
             say(f"Running padded: packed, this {model.config.model_type} model {fault}.")
         else:
             runner = PackedRunner(model, **options)
+        if architecture_of(model) is None and _fault(
+            lambda: torch.cat([padded.at(0)([one]) for one in probe]), expected
+        ):
+            warn("this model's outputs depend on the padding, so its updates depend on how a batch is split.")
         if runner.chunks_vocabulary and probe[0].sequences[0].read is not None:
             _check_vocabulary_loss(runner, probe, expected)
     runner.device = device

@@ -68,6 +68,10 @@ class Pretrained:
         with _reading(self.name, "config"):
             self.config = self._read_config()
             self.schema = self._read_schema()
+        if getattr(self.config, "is_encoder_decoder", False):
+            raise InputError(f"{name} is an encoder-decoder model. truestep takes encoders and decoders alone.")
+        if self.config.model_type == "xlnet":
+            raise InputError(f"{name} is an XLNet, which needs padding on the left. truestep pads on the right.")
         with _reading(self.name, "tokenizer"):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, config=self.config, **_SAFE)
         # Without its files, a tokenizer loads with its special tokens alone and reads every word as unknown.

@@ -129,10 +129,11 @@ class BoundForward:
             logits = self(examples, passes=passes, noise=noise)
         layout = Layout(examples, passes, self.key)
         real = self.runner.real_tokens(layout.lengths)
-        if not entering or getattr(entering[-1], "shape", ())[:-1] != real.shape:
+        states = entering[-1][:, : real.shape[1]] if entering else None  # Longformer pads further by itself.
+        if states is None or states.shape[:-1] != real.shape:
             raise InputError("this model's blocks do not take a state for each token. Give --teacher-hidden-weight 0.")
         rows = upload(np.flatnonzero(real)[: layout.first_pass_size], self.runner.device)
-        return logits, entering[-1].flatten(0, 1).index_select(0, rows).to(logits.dtype)
+        return logits, states.flatten(0, 1).index_select(0, rows).to(logits.dtype)
 
     def vocabulary_loss(self, examples: Sequence[Example], targets: Integers) -> Tensor:
         if not len(targets):
