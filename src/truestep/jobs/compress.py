@@ -98,7 +98,7 @@ class _Compression(Callback):
             extra = {"score_before_recovery": start.factorized.get(metric), "ranks": ranks_by_layer}
             return {"compression": {"dense": before, "compressed": after, **extra}}
 
-        return replace(material, implied=_teaching(settings, pretrained), addendum=comparison)
+        return replace(material, implied=_teaching(settings, pretrained, material.task), addendum=comparison)
 
     def on_start(self, run: RunState) -> None:
         assert run.out is not None
@@ -138,12 +138,14 @@ def _material(settings: CompressSettings, pretrained: Pretrained) -> Material:
     return material
 
 
-def _teaching(settings: CompressSettings, dense: Pretrained) -> dict[str, Any]:
+def _teaching(settings: CompressSettings, dense: Pretrained, task: Task) -> dict[str, Any]:
     if settings.teacher_weight == 0 or 0 in (settings.epochs, settings.steps):
         return {}
     teacher, hidden = Pretrained(settings.teacher) if settings.teacher else dense, settings.teacher_hidden_weight
-    if hidden is None:  # Only the dense model's states are known to mean the same as the compressed one's.
-        hidden = _HIDDEN_WEIGHT if Path(teacher.name).resolve() == Path(dense.name).resolve() else 0.0
+    if hidden is None:
+        # Only the dense model's states mean the same as the compressed one's. A whole vocabulary teaches enough alone.
+        is_own = Path(teacher.name).resolve() == Path(dense.name).resolve()
+        hidden = _HIDDEN_WEIGHT if is_own and task.head in ("sequence", "token") else 0.0
     say(f"Recovering towards the outputs{' and hidden states' if hidden else ''} of {teacher.name}.")
     return {"teacher": teacher.name, "teacher_hidden_weight": hidden}
 

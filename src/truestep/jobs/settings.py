@@ -71,7 +71,7 @@ class CompressSettings(CompressionSettings, DataSettings, JobSettings):
     )
     teacher_hidden_weight: float | None = setting(
         None,
-        "The weight of a term that matches the teacher's hidden states: 30 if it is --model, else 0.",
+        "The weight of matching the teacher's hidden states: 30, or 0 for a language model or another teacher.",
         at_least=0,
         needs=("teacher_weight",),
     )
