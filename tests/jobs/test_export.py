@@ -45,6 +45,18 @@ def test_stock_transformers_loads_the_dense_export(tmp_path, kind, auto):
     torch.testing.assert_close(stock(**inputs).logits, model(**inputs).logits)
 
 
+@pytest.mark.parametrize("pad_token", ["[PAD]", None])
+def test_a_decoder_classifier_without_a_padding_id_scores_batches_once_exported(tmp_path, pad_token):
+    model, tokenizer = tiny.model("gpt2", pad_token_id=None).eval(), tiny.tokenizer("gpt2")
+    tokenizer.pad_token = pad_token
+    save_model(model, tokenizer, None, tmp_path / "source")
+    export(str(tmp_path / "source"), "dense", False, str(tmp_path / "dense"))
+    stock = AutoModelForSequenceClassification.from_pretrained(tmp_path / "dense")
+    batch = transformers.AutoTokenizer.from_pretrained(tmp_path / "dense")(TEXTS, padding=True, return_tensors="pt")
+    one_by_one = torch.cat([model(**tokenizer(text, return_tensors="pt")).logits for text in TEXTS])
+    torch.testing.assert_close(stock(**batch).logits, one_by_one)
+
+
 def test_an_int8_graph_keeps_the_factors_and_serves_any_shape(tmp_path, capsys):
     onnx = pytest.importorskip("onnx")
     compressed(tmp_path / "small")

@@ -35,8 +35,7 @@ def export(model: str, format: str, int8: bool, out: str) -> None:
         raise InputError(f"{model} is an ONNX folder. Export from the model that it was made from.")
     task = saved_task(source)
     network = open_model(source, task, "cpu")
-    if task.head == "sequence" and getattr(network.config, "pad_token_id", None) is None:
-        network.config.pad_token_id = source.tokenizer.eos_token_id  # A decoder finds its last token by this.
+    source.ensure_padding_token(network, task)
     expected = _outputs(network, source, task)
 
     try:

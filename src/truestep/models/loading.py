@@ -105,11 +105,14 @@ class Pretrained:
             self._report_new(model, task, new)
         if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
             raise InputError(f"{self.name}: the tokenizer has more tokens than the model has embeddings. Resize them.")
+        self.ensure_padding_token(model, task)
+        return Loaded(model, frozenset(new))
+
+    def ensure_padding_token(self, model: Any, task: Task) -> None:
+        """Stock decoders find a text's last token by the padding after it, and a saved model has to work there."""
         if task.head == "sequence" and getattr(model.config, "pad_token_id", None) is None:
-            # Stock decoders cannot score a batch without a padding token, and the saved model has to work there.
             self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
             model.config.pad_token_id = self.tokenizer.pad_token_id
-        return Loaded(model, frozenset(new))
 
     def load_trained(self, task: Task) -> Any:
         """The model as it was saved, for inference. None of its weights may be missing."""
