@@ -15,6 +15,7 @@ from truestep.data.cells import listing, quote
 from truestep.data.chat import Chat
 from truestep.data.columns import Clues, find_texts
 from truestep.data.files import File
+from truestep.data.settings import ColumnSettings
 from truestep.data.survey import Survey
 from truestep.data.tables import HEAD, Table, open_table
 
@@ -84,11 +85,13 @@ class Documents:
             yield Document(place, iter([text[start : start + PIECE] for start in range(0, len(text), PIECE)]))
 
 
-def holds_chat(source: Source, encoding: str | None) -> bool:
+def holds_chat(source: Source, columns: ColumnSettings) -> bool:
     """Whether a source is a table of conversations, which as a corpus would be its prompts alone."""
+    if columns.text:  # A column named by itself is the corpus.
+        return False
     if _is_path(source) and not os.fspath(source).lower().removesuffix(".gz").endswith(TABLES):
         return False
-    return Chat().fits(Clues(Survey(open_table(source, encoding=encoding, limit=math.inf), HEAD)))
+    return Chat().fits(Clues(Survey(open_table(source, encoding=columns.encoding, limit=math.inf), HEAD)))
 
 
 def _is_path(source: Source) -> bool:

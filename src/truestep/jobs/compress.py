@@ -119,8 +119,7 @@ def _material(settings: CompressSettings, pretrained: Pretrained) -> Material:
     settings = settings.replace(max_length=settings.max_length or pretrained.schema.max_length)
     objective = pretrained.schema.task
     labelled = bool(settings.task or settings.label or settings.choices or settings.glue)
-    if objective == "causal" and not (labelled or settings.text):
-        labelled = holds_chat(settings.train, settings.encoding)
+    labelled = labelled or (objective == "causal" and holds_chat(settings.train, settings))
     if objective in ("causal", "masked") and not labelled:
         say(f"{settings.model} is a language model, so the data is read as plain text. For chats, give --task chat.")
         shared = {"model", "seed", "dropout", *CorpusSettings.names()} & {*settings.names()}

@@ -22,9 +22,7 @@ def evaluate(model: str, file: Source, columns: ColumnSettings, device: str = "a
     """The number of examples, the metrics, and for tasks with classes their table and the majority-class baseline."""
     pretrained = Pretrained(model)
     if (known := pretrained.schema) and known.task in ("causal", "masked"):
-        if known.task == "masked" or not (
-            columns.task or columns.label or (not columns.text and holds_chat(file, columns.encoding))
-        ):
+        if known.task == "masked" or not (columns.task or columns.label or holds_chat(file, columns)):
             return _evaluate_on_corpus(pretrained, known, file, columns, device)
         say("The rows are read as chats, and the answers alone are scored.")
         pretrained.schema = Schema("chat")  # Its loss on the answers is the baseline for instruction tuning.
