@@ -2,12 +2,18 @@
 
 import base64
 import math
+from functools import cache
 from typing import Any
 
 import jinja2
 
 
 def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+@cache  # It keeps the compiled templates.
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("truestep.runs"),
         autoescape=jinja2.select_autoescape(["html"]),
@@ -16,7 +22,7 @@ def render(template: str, **values: Any) -> str:
         keep_trailing_newline=True,
     )
     environment.filters |= {"number": number, "duration": duration, "setting": setting, "png": png}
-    return environment.get_template(template).render(values)
+    return environment
 
 
 def number(value: Any) -> str:
