@@ -10,7 +10,7 @@ demo: $(VENV)/.base
 	$(BIN)/truestep demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not gpu and not horovod"
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not gpu and not horovod"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

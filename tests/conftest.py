@@ -20,10 +20,28 @@ def without_mps():
         yield
 
 
-def pytest_collection_modifyitems(items):
+@pytest.fixture(scope="session", autouse=True)
+def without_curves():
+    """Drawing them takes longer than a tiny run. Reports are still written, and `with_curves` gives them a picture."""
+    from truestep.runs.report import _curves
+
+    with mock.patch("truestep.runs.report._curves", return_value=None):
+        yield _curves
+
+
+@pytest.fixture
+def with_curves(without_curves, monkeypatch):
+    monkeypatch.setattr("truestep.runs.report._curves", without_curves)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
+def pytest_collection_modifyitems(config, items):
     import torch
 
     for item in items:
+        if config.pluginmanager.hasplugin("xdist"):
+            # One worker takes a whole file, or every test of the pool, so that their fixtures are made once.
+            item.add_marker(pytest.mark.xdist_group("pool" if "pool" in item.fixturenames else item.path.stem))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and `make test-gpu`"))
 

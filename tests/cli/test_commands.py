@@ -29,7 +29,7 @@ def test_help_and_typos_import_nothing_heavy(arguments):
     assert not imported & {"torch", "transformers", "numpy"}
 
 
-def test_the_run_folder_and_its_config_repeat_the_run(finetune, command, tmp_path):
+def test_the_run_folder_and_its_config_repeat_the_run(finetune, command, tmp_path, with_curves):
     status, shown, errors = command(*finetune, "--lr", "1e-2", "--test", "rows.csv")
     (run,) = (tmp_path / "runs").iterdir()
     assert status == 0

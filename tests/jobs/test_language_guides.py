@@ -13,6 +13,8 @@ import transformers
 
 from truestep.cli.main import main
 
+pytestmark = pytest.mark.usefixtures("with_curves")
+
 DOCS = Path(__file__).parents[2] / "docs"
 DATA_FILES = {"json": "chats.jsonl", "conll": "names.conll"}
 

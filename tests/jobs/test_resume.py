@@ -59,11 +59,6 @@ def settings(saved_model, tmp_path):
     return {"model": saved_model(), "train": train, "out": tmp_path / "run", "batch_size": 8, "lr": 0.01}
 
 
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    monkeypatch.setattr("truestep.training.result.write_report", lambda *_: None)
-
-
 def assert_resumes(calm, out, from_step):
     (settings, expected), watch = calm, At()
     assert not (out / "result.json").exists()

@@ -26,11 +26,6 @@ def run(tmp_path):
     return finetune
 
 
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    monkeypatch.setattr("truestep.training.result.write_report", lambda *_: None)  # It takes longer than these runs.
-
-
 def stock(run):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(run / "model").eval()
     return model, transformers.AutoTokenizer.from_pretrained(run / "model")

@@ -9,6 +9,8 @@ from truestep.jobs.report import report
 from truestep.runs.card import write_model_card
 from truestep.runs.report import write_report
 
+pytestmark = pytest.mark.usefixtures("with_curves")
+
 MARKUP = '<script>alert("x")</script><img src=x> $\\nosuch$ {{ 7*7 }}'
 RESULT = {
     "job": "finetune",

@@ -5,7 +5,6 @@ import random
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import tiny
@@ -60,8 +59,7 @@ def check(outcome, expected, start):
 
 
 def run_job(job, **settings):
-    with mock.patch("truestep.training.result.write_report"):  # Drawing it takes longer than these runs.
-        return getattr(truestep, job)(**settings).steps
+    return getattr(truestep, job)(**settings).steps
 
 
 class Inputs:

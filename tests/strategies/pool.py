@@ -7,6 +7,7 @@ import sys
 import time
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 from truestep.strategies.launchers import FOLDER_VARIABLE
 from truestep.strategies.script import report_uncaught_errors
@@ -58,6 +59,7 @@ def _take(path):
 def _serve():
     end_with_parent()
     report_uncaught_errors()
+    mock.patch("truestep.runs.report._curves", return_value=None).start()  # As `without_curves` does.
     sys.path.insert(0, str(Path(__file__).parents[1]))
     folder, rank, load = Path(os.environ[FOLDER_VARIABLE]), os.environ["RANK"], cache(runpy.run_path)
     while True:

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from functools import partial
-from unittest import mock
 
 import pytest
 import tiny
@@ -315,9 +314,8 @@ def run_stock_trainer(out, **settings):
         "select": "last",
         "out": out,
     }
-    with mock.patch("truestep.training.result.write_report"):
-        truestep.Trainer(tiny.model("bert"), rows, rows[:5], stop_after=2, **settings).train()
-        return truestep.Trainer(tiny.model("bert"), rows, rows[:5], resume=True, **settings).train().metrics
+    truestep.Trainer(tiny.model("bert"), rows, rows[:5], stop_after=2, **settings).train()
+    return truestep.Trainer(tiny.model("bert"), rows, rows[:5], resume=True, **settings).train().metrics
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b"])
