@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 
 .PHONY: demo test test-all lint format reference bench test-gpu bench-gpu test-horovod
 
@@ -43,12 +44,15 @@ test-horovod: $(VENV)/.dev
 	. $(BIN)/activate && sh tests/parallel/build_horovod.sh $(VENV)/horovod
 	PYTHONPATH=$(abspath $(VENV))/horovod $(BIN)/pytest -q -m horovod
 
-$(VENV)/.base: pyproject.toml
+$(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable ".[$*]"
+$(VENV)/.base: $(VENV)/.torch pyproject.toml
+	$(INSTALL) --quiet --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+	$(INSTALL) --quiet --editable ".[$*]"
 	touch $@

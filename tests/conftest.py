@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -17,6 +18,14 @@ def pytest_configure(config):
     """The other tests expect the CPU's arithmetic, also on a machine that has a GPU."""
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each full collection would walk through all that torch and transformers have imported, which takes a second."""
+    gc.freeze()
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="session", autouse=True)
