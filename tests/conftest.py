@@ -3,7 +3,7 @@ import os
 from unittest import mock
 
 import pytest
-from pairs import beyond_pairs
+from sampling import left_out
 
 # Set before transformers is imported, and inherited by the commands that tests start.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -11,7 +11,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="Run the slow tests, and whole cross products.")
+    parser.addoption("--all", action="store_true", help="Run the slow tests, and every case of the others.")
 
 
 def pytest_configure(config):
@@ -53,9 +53,9 @@ def pytest_collection_modifyitems(config, items):
     import torch
 
     if not config.getoption("--all"):
-        left_out = {*beyond_pairs(items), *(item for item in items if item.get_closest_marker("slow"))}
-        config.hook.pytest_deselected(items=list(left_out))
-        items[:] = [item for item in items if item not in left_out]
+        for_later = set(left_out(items))
+        config.hook.pytest_deselected(items=list(for_later))
+        items[:] = [item for item in items if item not in for_later]
     for item in items:
         if config.pluginmanager.hasplugin("xdist"):
             # One worker takes a whole file, or every test of the pool, so that their fixtures are made once.

@@ -248,6 +248,17 @@ def test_benchmark_model_sees_a_passing_peak_and_refuses_a_bad_batch():
         truestep.benchmark_model(model, torch.ones(2, 5))
 
 
+def test_rows_of_text_are_tokenised_and_take_the_stock_update():
+    model, tokenizer = tiny.model("bert").eval(), tiny.tokenizer()
+    rows = [row | {"label": place % 2} for place, row in enumerate(plain.rows(11, pairs=True))]
+    texts, pairs, labels = ([row[name] for row in rows] for name in ("text", "text_pair", "label"))
+    loss = model(**tokenizer(texts, pairs, padding=True, return_tensors="pt"), labels=torch.tensor(labels)).loss
+    start, expected = plain.snapshot(model), plain.sgd_step(model, loss)
+    truestep.Trainer(model, rows, tokenizer=tokenizer, dropout=0, **ONE_STEP).train()
+    assert plain.update_error(start, plain.snapshot(model), expected) < 1e-4
+
+
+@pytest.mark.sample("own_loop", "finetuner")
 @pytest.mark.parametrize("example", ["own_loop", "trainer", "finetuner"])
 def test_the_examples_run_and_learn(example, saved_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(

@@ -120,6 +120,7 @@ def test_a_run_that_diverges_logs_its_skips_and_ends_with_status_1(finetune, com
     assert not (tmp_path / "run/result.json").exists()
 
 
+@pytest.mark.sample("ending1")
 @pytest.mark.parametrize(
     "ending", [["--steps=1"], ["--steps=6", "--holdout=0"], ["--steps=1", "--holdout=0"], ["--steps=2", "--holdout=0"]]
 )

@@ -51,6 +51,7 @@ def disk_with_room_for(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.sample("nullcontext")
 @pytest.mark.parametrize("closed", [pipe_without_reader, contextlib.nullcontext])
 def test_a_run_without_a_reader_saves_its_model(closed, saved_model, trained, tmp_path):
     arguments = ["finetune", f"--model={saved_model()}", f"--train={trained[1]}", f"--out={tmp_path}", "--steps=1"]

@@ -149,6 +149,7 @@ def test_each_layout_reads_the_same_for_training_resuming_scoring_and_predicting
     assert [record.texts for _, record in rows] == [record.texts for record in reading.records]
 
 
+@pytest.mark.sample("studio-spans.json")
 @pytest.mark.parametrize("name", ["studio-spans.json", "columns.csv"])
 def test_a_run_on_such_a_file_resumes_and_its_model_scores_and_predicts(save, name, command, saved_model, tmp_path):
     path, run, out = save(name), tmp_path / "run", tmp_path / "out.jsonl"

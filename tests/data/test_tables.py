@@ -244,6 +244,7 @@ def test_columns_of_one_name_stay_apart(save):
     assert open_table(save("text,text,,label\na,b,c,d\n")).columns == ("text", "text (2)", "column3", "label")
 
 
+@pytest.mark.sample("rows.jsonl")
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl"])
 def test_a_large_file_streams(save, name):
     text = "some words " * 100

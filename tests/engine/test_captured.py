@@ -56,6 +56,7 @@ def assert_replays_the_eager_run(within=1e-4, **settings):
     return log
 
 
+@pytest.mark.sample("bert", "gpt2", "llama")
 @pytest.mark.parametrize(
     "settings",
     [

@@ -86,6 +86,7 @@ def on_processes(fail_above, **hardware):
     return update(Variance([], fail_above=fail_above), **hardware)[0]
 
 
+@pytest.mark.sample("ddp-7", "fsdp")
 @pytest.mark.parametrize(
     ("layout", "fail_above"), [("ddp", 7), ("ddp", 3), ("fsdp", 7), ("1f1b", 7), ("deepspeed3", 7)]
 )

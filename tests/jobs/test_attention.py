@@ -135,6 +135,7 @@ def test_a_converted_model_takes_the_whole_batch_s_update(encoder, converted, tm
     assert plain.update_error(plain.snapshot(model), found, expected) < 1e-4
 
 
+@pytest.mark.sample("{'method': 'rdrop'}")
 @pytest.mark.parametrize("method", [{"method": "rdrop"}, {"method": "r3f"}, {"lora_rank": 2}], ids=str)
 def test_methods_and_lora_train_a_converted_model_alike_in_any_split(encoder, converted, tmp_path, method):
     settings = encoder | plain.SGD | method | {"model": converted.model, "dropout": 0.1, "steps": 1, "select": "last"}
@@ -143,6 +144,7 @@ def test_methods_and_lora_train_a_converted_model_alike_in_any_split(encoder, co
     assert plain.update_error(*(load_file(run.model / WEIGHTS) for run in (converted, *runs))) < 1e-4
 
 
+@pytest.mark.slow
 def test_an_adapter_alone_opens_on_a_converted_model(encoder, converted, tmp_path):
     settings = encoder | plain.SGD | {"model": converted.model, "lora_rank": 2, "steps": 2, "select": "last"}
     merged, alone = (truestep.finetune(**settings, no_merge=flag, out=tmp_path / str(flag)) for flag in (False, True))

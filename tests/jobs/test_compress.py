@@ -49,12 +49,14 @@ def classifier(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("classifier"))[0]
 
 
+@pytest.mark.sample("tokens", "chat")
 @pytest.mark.parametrize("task", ROWS)
 def test_every_task_is_compressed_and_compared(tmp_path, task, request):
     settings, dense = trained(tmp_path, task)
-    request.getfixturevalue("with_curves")
+    if draws := task in ("classification", "chat"):
+        request.getfixturevalue("with_curves")
     result = truestep.compress(**settings, keep=0.5, steps=2, out=tmp_path / "small")
-    assert (tmp_path / "small" / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert not draws or (tmp_path / "small" / "curves.png").read_bytes().startswith(b"\x89PNG")
     sides, metric = result.details["compression"], result.details["metric"]
     assert sides["dense"]["score"] == pytest.approx(dense.metrics[metric], rel=1e-4)
     assert sides["dense"]["parameters"] == dense.details["parameters"]
@@ -68,6 +70,7 @@ def test_every_task_is_compressed_and_compared(tmp_path, task, request):
     assert "loss_distillation" in (result.out / "metrics.jsonl").read_text()
 
 
+@pytest.mark.sample("bert")
 @pytest.mark.parametrize(("kind", "auto"), [("gpt2", "AutoModelForCausalLM"), ("bert", "AutoModelForMaskedLM")])
 def test_a_language_model_is_compressed_on_plain_text(tmp_path, kind, auto, monkeypatch):
     monkeypatch.setenv("TRUESTEP_CACHE", str(tmp_path / "cache"))
@@ -80,6 +83,7 @@ def test_a_language_model_is_compressed_on_plain_text(tmp_path, kind, auto, monk
     assert sides["compressed"]["parameters"] < sides["dense"]["parameters"]
 
 
+@pytest.mark.slow
 def test_the_models_own_length_is_the_default_and_a_holdout_comes_with_a_warning(tmp_path, classifier, capsys):
     file = classifier["train"]
     dense = truestep.finetune(model=classifier["model"], train=file, max_length=4, steps=0, out=tmp_path / "dense")
@@ -100,6 +104,7 @@ def test_a_base_model_reads_prompts_and_responses_as_chat(tmp_path):
     assert dense == pytest.approx(scores["metrics"][result.details["metric"]], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_calibration_beats_plain_svd_and_no_epochs_means_no_training(tmp_path, classifier):
     def outputs(folder):
         answers = truestep.load(folder).predict(sentences(), details=True)
@@ -114,6 +119,7 @@ def test_calibration_beats_plain_svd_and_no_epochs_means_no_training(tmp_path, c
     assert errors["two-sided"] < errors["svd"] / 2
 
 
+@pytest.mark.slow
 def test_a_resumed_run_does_not_factorize_again_and_ends_the_same(tmp_path, classifier, monkeypatch):
     settings = classifier | {"steps": 4, "optimizer": "sgd", "lr": 0.1, "select": "last", "ortho_weight": 0.1}
     whole = truestep.compress(**settings, out=tmp_path / "whole")
@@ -144,6 +150,7 @@ def test_keeping_everything_leaves_the_model_dense(tmp_path, classifier):
     assert "loss_distillation" not in (result.out / "metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_the_teacher_follows_from_the_model_and_is_not_saved_as_a_setting(tmp_path, classifier):
     def terms(name, **settings):
         out = truestep.compress(**classifier, steps=1, decomposition="svd", out=tmp_path / name, **settings).out

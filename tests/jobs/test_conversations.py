@@ -136,6 +136,7 @@ def changed(row, path, rng):
     return row
 
 
+@pytest.mark.sample("first-system-only", "system-in-last-turn", "tools")
 @pytest.mark.parametrize("name", [path.stem for path in sorted(CASES.glob("*.jinja"))] + [None])
 def test_changing_any_field_changes_the_update_or_a_message_names_it(name, capsys):
     rng, tokenizer = random.Random(name or 0), tiny_text.tokenizer(template=name and template(name))
@@ -195,6 +196,7 @@ def base_model(tied):
 ROWS = [{"prompt": "cat", "response": "good"}, {"prompt": "dog", "response": "lost"}]
 
 
+@pytest.mark.sample("False")
 @pytest.mark.parametrize("tied", [True, False])
 def test_lora_teaches_a_base_model_to_stop_and_its_adapter_opens_in_peft(tied, capsys):
     peft = pytest.importorskip("peft")

@@ -58,7 +58,7 @@ def test_a_decoder_classifier_without_a_padding_id_scores_batches_once_exported(
     torch.testing.assert_close(stock(**batch).logits, one_by_one)
 
 
-def test_an_int8_graph_keeps_the_factors_and_serves_any_shape(tmp_path, capsys):
+def test_an_int8_graph_keeps_the_factors_and_serves_any_shape(tmp_path):
     onnx = pytest.importorskip("onnx")
     compressed(tmp_path / "small")
     export(str(tmp_path / "small"), "onnx", True, str(tmp_path / "int8"))
@@ -71,6 +71,12 @@ def test_an_int8_graph_keeps_the_factors_and_serves_any_shape(tmp_path, capsys):
         got, expected = (probabilities(tmp_path / name, texts) for name in ("int8", "small"))
         torch.testing.assert_close(got, expected, atol=0.02, rtol=0)
 
+
+@pytest.mark.slow
+def test_bench_times_a_graph_in_a_process_of_its_own(tmp_path, capsys):
+    pytest.importorskip("onnx")
+    compressed(tmp_path / "small")
+    export(str(tmp_path / "small"), "onnx", True, str(tmp_path / "int8"))
     capsys.readouterr()
     bench([str(tmp_path / "int8")], BenchSettings(batch_size=2, threads=1), as_json=True)
     (row,) = json.loads(capsys.readouterr().out)

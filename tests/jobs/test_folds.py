@@ -109,6 +109,7 @@ def test_no_probe_sees_the_rows_that_score_it(settings, tmp_path, monkeypatch):
     assert sizes == [12, 12, 24]
 
 
+@pytest.mark.slow
 def test_overwrite_forgets_the_folds_of_the_run_before(settings, whole, tmp_path):
     class StopInSecondFold(truestep.Callback):
         def on_save(self, run, path):

@@ -92,6 +92,7 @@ def test_the_block_gives_the_normalised_mean_of_the_real_tokens(kind):
     torch.testing.assert_close(first, F.layer_norm(mean, mean.shape[1:]), atol=0.1, rtol=0)
 
 
+@pytest.mark.sample("bert-classification", "gpt2")
 @pytest.mark.parametrize(
     ("kind", "task"),
     [*((kind, "classification") for kind in [*AVERAGING, "gpt2"]), ("bert", "multilabel"), ("bert", "regression")],
@@ -140,6 +141,7 @@ def test_the_block_is_added_once_and_goes_where_it_is_not_wanted(run, averaging,
     assert capsys.readouterr().err.count("Removing the model's averaging block") == 2
 
 
+@pytest.mark.slow
 def test_with_lora_the_probe_changes_no_frozen_weight(run, saved_model):
     start, probed = (
         plain.weights(run(saved_model(), plain.rows(), steps=0, lora_rank=2, head_init=how).out)
@@ -162,6 +164,7 @@ def test_what_cannot_be_honoured_is_refused(run, saved_model, averaging):
             run(model, rows, **settings)
 
 
+@pytest.mark.sample("gpt2")
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
 def test_the_probe_s_head_does_not_depend_on_the_micro_batches(kind, run, saved_model):
     rows = plain.rows(60)
@@ -172,6 +175,7 @@ def test_the_probe_s_head_does_not_depend_on_the_micro_batches(kind, run, saved_
     torch.testing.assert_close(padded, packed, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.sample("finetune-settings1")
 @pytest.mark.parametrize(("job", "settings"), [("compress", {}), ("finetune", {"lora_rank": 2})])
 def test_compression_and_lora_leave_the_block_alone(job, settings, averaging, tmp_path):
     result = getattr(truestep, job)(model=averaging, train=plain.rows(), steps=2, out=tmp_path, **settings)

@@ -48,6 +48,7 @@ def predictions(name):
         return [row["prediction"] for row in csv.DictReader(file)]
 
 
+@pytest.mark.slow
 def test_chat(capsys):
     pytest.importorskip("peft")
     follow("chat.md")
@@ -57,11 +58,13 @@ def test_chat(capsys):
     assert json.loads(capsys.readouterr().out)["examples"] == 2
 
 
+@pytest.mark.slow
 def test_tagging():
     follow("tagging.md")
     assert [len(tags.split()) for tags in predictions("tags.csv")] == [5, 3]
 
 
+@pytest.mark.slow
 def test_embedding():
     pytest.importorskip("sentence_transformers")
     tiny.save("sentence-transformers/all-MiniLM-L6-v2")

@@ -64,6 +64,7 @@ def test_masked_pretraining_takes_the_stock_update(kind, tied):
     assert_stock_update(MASKED, start, result, rows)
 
 
+@pytest.mark.sample("long-gpt2")
 @pytest.mark.parametrize(("kind", "auto"), [("gpt2", CAUSAL), ("bert", MASKED)])
 @pytest.mark.parametrize("longest", [1, 20], ids=["one-word", "long"])
 def test_pretraining_with_dropout_does_not_depend_on_the_micro_batch(kind, auto, longest):
@@ -98,6 +99,7 @@ def test_a_stock_models_perplexity_is_the_stock_one(tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_masked_model_from_scratch_is_scored_alike_later_and_can_be_fine_tuned(tmp_path, capsys):
     tiny.config("bert").save_pretrained("start")
     tiny.tokenizer("bert").save_pretrained("start")
@@ -149,6 +151,7 @@ def test_chat_takes_the_stock_update(template, system, question, answer, gap):
     assert saved.apply_chat_template(messages[2], tokenize=False) == tokenizer.decode(rows[2][0]) + gap
 
 
+@pytest.mark.sample("plain")
 @pytest.mark.parametrize(
     "template",
     [tiny_text.CHATML, None, "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\nno no\n{% endfor %}"],

@@ -69,6 +69,7 @@ def types_in_training(monkeypatch):
     return seen
 
 
+@pytest.mark.sample("llama-stored1", "mixtral")
 @pytest.mark.parametrize(
     ("kind", "stored", "settings"),
     [
@@ -87,6 +88,7 @@ def test_narrow_weights_give_the_fp32_update(kind, stored, settings, tmp_path, t
     assert types_in_training["run"] == {stored, torch.float32}
 
 
+@pytest.mark.slow
 def test_a_head_that_is_widened_in_slabs(tmp_path, monkeypatch):
     monkeypatch.setattr(slabs, "_WHOLE_UP_TO", 2000)
     monkeypatch.setattr(slabs, "_IN_A_SLAB", 1000)
@@ -96,6 +98,7 @@ def test_a_head_that_is_widened_in_slabs(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_full_fine_tuning_and_a_teacher_from_narrow_files(tmp_path):
     model = base("bert").bfloat16()
     teacher = train(save(model, tmp_path / "narrow"), tmp_path / "teacher", "bert", save_dtype="bf16") / "model"
@@ -128,6 +131,7 @@ def dequantised(model):
     return model.float()
 
 
+@pytest.mark.sample("llama")
 @pytest.mark.parametrize(
     ("kind", "stored"), [("llama", torch.bfloat16), ("gpt2", torch.float32), ("bert", torch.float32)]
 )
@@ -170,6 +174,7 @@ def test_refusals(config, settings, message, tmp_path):
         train(path.parent, tmp_path / "run", **settings)
 
 
+@pytest.mark.sample("gpt2-fp32")
 @pytest.mark.parametrize(("kind", "dtype"), [("gpt2", "fp32"), ("mixtral", "bf16"), ("bert", "fp16")])
 def test_the_streamed_files_are_those_that_transformers_writes(kind, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(saving, "LARGEST_SHARD", "40KB")
@@ -184,6 +189,7 @@ def test_the_streamed_files_are_those_that_transformers_writes(kind, dtype, tmp_
     assert type(stock).from_pretrained(ours).dtype == wanted
 
 
+@pytest.mark.sample("llama-nf4")
 @pytest.mark.parametrize(("kind", "quantize"), [("bert", None), ("llama", "nf4")])
 def test_an_adapter_alone_serves_as_the_merged_model(kind, quantize, tmp_path):
     source = save(base(kind).bfloat16(), tmp_path / "base")
@@ -202,6 +208,7 @@ def test_an_adapter_alone_serves_as_the_merged_model(kind, quantize, tmp_path):
         truestep.load(alone)
 
 
+@pytest.mark.slow
 def test_a_run_that_replaces_one_of_the_other_kind_leaves_nothing_of_it(tmp_path):
     source, out = save(base("llama"), tmp_path / "base"), tmp_path / "run"
     for no_merge in (False, True, False):
@@ -210,6 +217,7 @@ def test_a_run_that_replaces_one_of_the_other_kind_leaves_nothing_of_it(tmp_path
         assert [path.parent for path in out.glob("*/truestep.json")] == [result.model]
 
 
+@pytest.mark.sample("settings0")
 @pytest.mark.parametrize("settings", [{"lora_rank": None}, {}, {"quantize": "nf4"}])
 def test_the_estimate_is_what_the_tensors_take(settings, tmp_path, monkeypatch):
     estimate, finish, seen = memory.estimate, Run._finish, []

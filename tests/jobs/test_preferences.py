@@ -58,6 +58,7 @@ def test_updates_and_scores_are_those_of_the_formula(runs, task, command):
     assert f"Task: {task}" in (result.model / "README.md").read_text()
 
 
+@pytest.mark.sample("reward-{'no_packing': True}")
 @pytest.mark.parametrize("settings", [{"no_packing": True}, {"compile": "auto", "micro_batch_size": 4}], ids=str)
 @pytest.mark.parametrize("task", ["preference", "reward"])
 def test_padded_and_recorded_steps(runs, task, settings, monkeypatch):

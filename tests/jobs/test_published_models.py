@@ -145,6 +145,7 @@ def test_a_temperature_without_sampling_is_saved_as_it_came(command, tmp_path):
         assert (saved.temperature, bool(saved.do_sample)) == (0.6, False)
 
 
+@pytest.mark.sample("the end token")
 @pytest.mark.parametrize(
     ("padding", "changes"),
     [(2, {}), (7, {}), (2, {"pad_token": None}), (1, {"padding_side": "left"})],

@@ -34,7 +34,7 @@ class At(truestep.Callback):
 
 @pytest.fixture(
     scope="module",
-    params=[{}, {"precision": "fp16", "loss_scale": 2.0**20, "loss_scale_interval": 3}],
+    params=[{"head_init": "random"}, {"precision": "fp16", "loss_scale": 2.0**20, "loss_scale_interval": 3}],
     ids=["fp32", "fp16"],
 )
 def calm(request, saved_model, tmp_path_factory):
@@ -58,7 +58,8 @@ def calm(request, saved_model, tmp_path_factory):
 @pytest.fixture
 def settings(saved_model, tmp_path):
     train = plain.write_csv(tmp_path / "rows.csv", plain.rows(33))
-    return {"model": saved_model(), "train": train, "out": tmp_path / "run", "batch_size": 8, "lr": 0.01}
+    where = {"model": saved_model(), "train": train, "out": tmp_path / "run"}
+    return where | {"batch_size": 8, "lr": 0.01, "epochs": 3, "head_init": "random"}
 
 
 def assert_resumes(calm, out, from_step):
@@ -72,12 +73,14 @@ def assert_resumes(calm, out, from_step):
     assert next(last) == next(last)
 
 
+@pytest.mark.sample("fp16-3")
 @pytest.mark.parametrize("step", [3, 4])
 def test_stop_after(calm, step, tmp_path):
     assert not truestep.finetune(out=tmp_path, stop_after=step, **calm[0]).complete
     assert_resumes(calm, tmp_path, step)
 
 
+@pytest.mark.sample("fp32-15-SystemExit")
 @pytest.mark.parametrize(("number", "ending"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
 def test_a_signal_saves_and_names_the_command(calm, number, ending, tmp_path, capsys):
     handler = signal.getsignal(number)
@@ -88,6 +91,7 @@ def test_a_signal_saves_and_names_the_command(calm, number, ending, tmp_path, ca
     assert_resumes(calm, tmp_path, 5)
 
 
+@pytest.mark.sample("fp32")
 def test_a_second_ctrl_c_stops_at_once(calm, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         truestep.finetune(
@@ -96,6 +100,7 @@ def test_a_second_ctrl_c_stops_at_once(calm, tmp_path):
     assert_resumes(calm, tmp_path, 4)
 
 
+@pytest.mark.sample("fp32-True")
 @pytest.mark.parametrize("during_save", [False, True])
 def test_sigkill(calm, during_save, tmp_path):
     def die(*_):
@@ -115,7 +120,7 @@ def test_sigkill(calm, during_save, tmp_path):
     assert_resumes(calm, tmp_path, 6)
 
 
-@pytest.mark.pairs
+@pytest.mark.sample("fp32-cut-part", "fp32-flip-state.json")
 @pytest.mark.parametrize("file", ["part-00000.safetensors", "state.json", "SHA256SUMS"])
 @pytest.mark.parametrize("harm", ["cut", "flip"])
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(calm, file, harm, tmp_path, capsys):
@@ -128,6 +133,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(calm, file, ha
     assert "step-7 is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.sample("fp32")
 def test_a_full_disk_leaves_the_last_checkpoint_whole(calm, tmp_path, monkeypatch):
     def full(tensors, path, metadata):
         path.write_bytes(b"half")
@@ -207,6 +213,7 @@ def test_overwrite_keeps_the_old_model_until_the_new_one_is_complete(settings, c
     assert not (out / ".replaced").exists()
 
 
+@pytest.mark.slow
 def test_a_resume_knows_the_model_and_the_teacher_by_their_content(settings, command, tmp_path):
     model = Path(shutil.copytree(settings["model"], tmp_path / "model"))
     teacher = truestep.finetune(**settings | {"out": tmp_path / "teacher", "steps": 0}).model
@@ -280,6 +287,7 @@ def test_a_strangers_files_are_never_replaced(settings):
         truestep.finetune(overwrite=True, **settings)
 
 
+@pytest.mark.sample("last")
 @pytest.mark.parametrize("select", ["best", "last"])
 def test_patience_and_the_saved_models_metrics(select, settings, command):
     # The evaluation file's labels are wrong, so learning only makes it worse.

@@ -25,6 +25,7 @@ def stop_early(**settings):
     truestep.finetune(stop_after=1, **settings)
 
 
+@pytest.mark.sample("deepspeed")
 @pytest.mark.parametrize(
     "layout",
     [{"pipeline_stages": 2, "pipeline_schedule": "1f1b"}, {"strategy": "deepspeed", "deepspeed_stage": 3}],
@@ -58,6 +59,7 @@ def test_a_saved_switch_or_number_can_be_turned_off(settings, command):
     assert (config("run")["gradient_checkpointing"], config("run")["micro_batch_size"]) == (False, None)
 
 
+@pytest.mark.sample("first1-4-expected1")
 @pytest.mark.parametrize(
     ("first", "rank", "expected"),
     [

@@ -60,6 +60,7 @@ def classifier(saved_model, tmp_path_factory):
     return truestep.finetune(model=saved_model(), out=tmp_path_factory.mktemp("run"), **settings)
 
 
+@pytest.mark.sample("gpt2")
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
 def test_the_saved_model_decides_by_the_tuned_thresholds(kind, tuned, tmp_path, command):
     result = tuned(kind)
@@ -89,6 +90,7 @@ def test_a_kept_head_keeps_its_thresholds_and_a_new_one_does_not(tuned, tmp_path
     assert "logit_thresholds" not in (other.model / "config.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_adapter_has_the_thresholds_too(saved_model, tmp_path):
     peft = pytest.importorskip("peft")
     result = truestep.finetune(model=saved_model(), out=tmp_path, lora_rank=2, **MULTILABEL)
@@ -99,6 +101,7 @@ def test_the_adapter_has_the_thresholds_too(saved_model, tmp_path):
     torch.testing.assert_close(logits(adapted, TEST), logits(stock(result.model), TEST), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_resume_tunes_once_and_a_run_of_the_first_release_not_at_all(tuned, saved_model, tmp_path):
     settings = {"model": saved_model(), **MULTILABEL}
     truestep.finetune(out=tmp_path / "run", stop_after=1, **settings)
@@ -117,6 +120,7 @@ def test_a_resume_tunes_once_and_a_run_of_the_first_release_not_at_all(tuned, sa
     assert shift.sigmoid().tolist() == pytest.approx(list(result.details["thresholds"]["values"].values()), abs=1e-6)
 
 
+@pytest.mark.sample("fsdp")
 @pytest.mark.parametrize("layout", ["fsdp", "1f1b", "deepspeed3"])
 def test_several_processes_find_the_same_thresholds(layout, pool, tuned, saved_model, tmp_path):
     settings = {"job": "finetune", "model": saved_model(), "out": tmp_path / "run", **MULTILABEL, **LAYOUTS[layout]}

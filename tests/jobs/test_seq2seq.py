@@ -50,6 +50,7 @@ def stock_texts(model, rows, **options):
     return [tokenizer.decode(output, skip_special_tokens=True) for output in outputs]
 
 
+@pytest.mark.sample("t5")
 @pytest.mark.parametrize("kind", ["t5", "bart", "marian"])
 def test_an_update_in_micro_batches_is_plain_pytorchs_on_the_whole_batch(kind, tmp_path, capsys):
     start = tiny_pairs.save(tmp_path / "start", kind)
@@ -72,6 +73,7 @@ def test_an_adapter_alone_on_half_precision_weights_is_scored(tmp_path):
     assert (result.details["execution"], result.metrics["chrf"]) == ("packed", pytest.approx(chrf))
 
 
+@pytest.mark.slow
 def test_methods_and_a_teacher_do_not_depend_on_the_split(t5, trained, tmp_path):
     settings = ONE_STEP | {"model": t5, "train": ROWS, "method": "r3f", "r3f_epsilon": 0.1, "teacher": trained / "run"}
     for size in (2, 7):

@@ -32,6 +32,7 @@ def read(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.sample("bert")
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "mpnet"])
 def test_predictions_equal_the_stock_pipelines_whatever_the_batch(kind, trained):
     texts, model = [row["text"] for row in plain.rows(40, seed=1)], truestep.load(trained(kind=kind))
@@ -135,6 +136,7 @@ def test_evaluate_shows_classes_and_the_baseline_and_names_an_unknown_label(trai
     assert 'line 9: label "rde" is not one of' in errors
 
 
+@pytest.mark.sample("none-gpt2", "fewer classes-bert")
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
 @pytest.mark.parametrize("change", ["none", "fewer classes", "other names", "other task"])
 def test_a_head_is_kept_only_where_it_fits(kind, change, trained, tmp_path, capsys):
@@ -157,6 +159,7 @@ def test_a_model_without_a_head_cannot_predict(saved_model):
         truestep.load(saved_model())
 
 
+@pytest.mark.sample("bert")
 @pytest.mark.parametrize("kind", ["bert", "mpnet", "gpt2"])
 def test_threads_that_share_a_model_get_their_own_answers(kind, saved_model, tmp_path):
     run = truestep.finetune(model=saved_model(kind), train=plain.rows(), steps=1, out=tmp_path)

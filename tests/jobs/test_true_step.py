@@ -56,7 +56,7 @@ def task_loss(logits, rows, task, weight=None):
     )
 
 
-@pytest.mark.pairs
+@pytest.mark.sample("bert-False", "modernbert-False", "qwen3-False", "deberta-v2-False")
 @pytest.mark.parametrize("no_packing", [False, True])
 @pytest.mark.parametrize("kind", [*tiny.ENCODERS, *tiny.DECODERS, "deberta-v2", "mpnet"])
 def test_one_update_in_uneven_micro_batches(kind, no_packing, run, saved_model, capsys):
@@ -94,6 +94,7 @@ def test_each_task(kind, task, class_weights, weight, run, saved_model):
     assert plain.update_error(plain.snapshot(model), plain.weights(ours), expected) < 1e-4
 
 
+@pytest.mark.sample("bert-classification-more0", "bert-multiple-choice-more19", "gpt2-classification-more21")
 @pytest.mark.parametrize(
     ("kind", "task", "more"),
     [
@@ -104,8 +105,8 @@ def test_each_task(kind, task, class_weights, weight, run, saved_model):
     ],
 )
 def test_two_epochs_with_dropout_do_not_depend_on_the_split(kind, task, more, run, saved_model):
-    rows = plain.rows(27, task)
-    settings = {**plain.columns(task), "dropout": 0.2, "batch_size": 13, "lr": 0.02, **more}
+    rows = plain.rows(8, task)  # Each epoch ends with a batch of one.
+    settings = {**plain.columns(task), "dropout": 0.2, "batch_size": 7, "lr": 0.02, **more}
     if more.get("method") == "r3f":
         settings["r3f_epsilon"] = 0.1
     start = plain.weights(run(saved_model(kind), rows, epochs=0, **settings))
@@ -118,6 +119,7 @@ def test_two_epochs_with_dropout_do_not_depend_on_the_split(kind, task, more, ru
         assert plain.update_error(start, without, whole) > 0.01
 
 
+@pytest.mark.sample("cosine-0", "linear-2")
 @pytest.mark.parametrize(
     ("schedule", "warmup"), [("linear", 0), ("cosine", 0), ("constant", 0), ("linear", 2), ("cosine", 0.5)]
 )
@@ -155,6 +157,7 @@ def test_adamw_with_clipping_decay_and_schedule(schedule, warmup, run, saved_mod
     assert plain.update_error(start, plain.weights(ours), expected) < 1e-3
 
 
+@pytest.mark.sample("multiple-choice")
 @pytest.mark.parametrize("task", TASKS)
 def test_distillation(task, run, saved_model):
     rows, settings = plain.rows(11, task), {**plain.columns(task), "dropout": 0}
@@ -181,6 +184,7 @@ def test_distillation(task, run, saved_model):
     assert plain.update_error(plain.snapshot(model), plain.weights(ours), expected) < 1e-4
 
 
+@pytest.mark.sample("llama-more2")
 @pytest.mark.parametrize(
     ("kind", "more"),
     [("bert", {}), ("bert", {"method": "rdrop"}), ("llama", {"gradient_checkpointing": True}), ("mpnet", {})],
@@ -207,6 +211,7 @@ def test_the_states_of_a_wider_teacher_are_refused(run, saved_model, tmp_path):
         run(saved_model(), plain.rows(), teacher=teacher, teacher_hidden_weight=1)
 
 
+@pytest.mark.sample("rdrop")
 @pytest.mark.parametrize("method", ["rdrop", "r3f"])
 def test_a_method_logs_its_term_and_leaves_evaluation_alone(method, run, saved_model):
     settings = {"eval": plain.rows(9, seed=1), "steps": 1, "lr": 0, "dropout": 0.3}
@@ -222,6 +227,7 @@ def test_rdrop_warns_without_dropout(run, saved_model, capsys):
     assert plain.log(out)[0]["loss_rdrop"] == pytest.approx(0, abs=1e-7)
 
 
+@pytest.mark.sample("gpt2")
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
 def test_lora_matches_stock_peft(kind, run, saved_model):
     peft = pytest.importorskip("peft")

@@ -61,6 +61,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sample("multilabel-settings1")
 @pytest.mark.parametrize(
     ("task", "settings"),
     [
@@ -76,6 +77,7 @@ def test_an_update_is_that_of_the_mean_logits(train, task, settings):
     assert plain.update_error(plain.snapshot(model), plain.weights(train("run", task, **settings).out), expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_teacher_is_followed_text_by_text(train):
     model, teacher, rows = stock(train("start", epochs=0)), train("teacher", epochs=0, seed=1), plain.rows(13)
     taught = mean_logits(stock(teacher), rows).detach().softmax(-1)
@@ -84,6 +86,7 @@ def test_a_teacher_is_followed_text_by_text(train):
     assert plain.update_error(plain.snapshot(model), plain.weights(run.out), expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_r_drop_is_the_same_in_small_parts_and_in_recorded_steps(train, monkeypatch):
     settings = {"method": "rdrop", "dropout": 0.2, "class_weights": "balanced", "batch_size": 5, "lr": 0.05}
     start, parts = train("start", epochs=0), train("parts", micro_batch_size=2, **settings)

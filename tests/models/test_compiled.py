@@ -42,10 +42,8 @@ def train(kind, steps, **settings):
     return start, plain.snapshot(model), compiled
 
 
-@pytest.mark.pairs
-@pytest.mark.parametrize(
-    "kind", ["bert", "llama", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("distilbert", "gpt2", "qwen3"))]
-)
+@pytest.mark.sample("plain-bert")
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "gpt2", "llama", "qwen3"])
 @pytest.mark.parametrize(
     "settings", [{}, {"lora_rank": 2, "precision": "bf16", "gradient_checkpointing": True}], ids=["plain", "all"]
 )
@@ -73,7 +71,8 @@ def test_a_band_with_a_global_token_compiles(traced, monkeypatch):
     assert plain.update_error(start, weights, expected) < 1e-4
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_run_with_dropout_takes_the_eager_update_and_resumes_either_way(
     backend, traced, saved_model, tmp_path, command
 ):
@@ -100,6 +99,7 @@ def wrong(graph, inputs):
     return lambda *args: [output * 1.1 for output in graph(*args)]
 
 
+@pytest.mark.sample("wrong")
 @pytest.mark.parametrize(("backend", "reason"), [(broken, "compiling failed"), (wrong, "differs from the eager one")])
 def test_auto_goes_on_eagerly_and_on_stops(backend, reason, traced, monkeypatch, capsys):
     traced(backend)

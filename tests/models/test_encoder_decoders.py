@@ -42,6 +42,7 @@ def error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
+@pytest.mark.sample("t5", "marian", "m2m_100")
 @pytest.mark.parametrize(
     ("kind", "changes", "way"),
     [

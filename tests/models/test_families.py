@@ -86,6 +86,7 @@ def balanced_update(kind, **hardware):
     return plain.snapshot(trainer.engine.whole_model()), trainer.history
 
 
+@pytest.mark.sample("mixtral-hardware1", "qwen3_moe-hardware4")
 @pytest.mark.parametrize(
     ("kind", "hardware"),
     [
@@ -116,6 +117,7 @@ def capped_update(**hardware):
     return plain.snapshot(trainer.engine.whole_model())
 
 
+@pytest.mark.sample("1f1b")
 @pytest.mark.parametrize("layout", ["fsdp", "deepspeed3", "1f1b"])
 def test_capped_logits_take_the_chunked_loss_on_a_sharded_model(pool, layout):
     model = families.model("gemma2")
@@ -123,6 +125,7 @@ def test_capped_logits_take_the_chunked_loss_on_a_sharded_model(pool, layout):
     assert plain.update_error(plain.snapshot(model), weights, families.stock_update(model, families.rows())[0]) < 1e-4
 
 
+@pytest.mark.sample("deberta-v2-changes1")
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
@@ -164,6 +167,7 @@ def with_a_tower(kind):
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
+@pytest.mark.sample("gemma3-packed")
 @pytest.mark.parametrize(("kind", "execution"), [("gemma3", "packed"), ("mistral3", "packed"), ("qwen3_5", "padded")])
 def test_a_model_with_a_tower_trains_its_text_part_and_is_saved_whole(kind, execution, tmp_path):
     model = with_a_tower(kind)
@@ -183,6 +187,7 @@ def test_a_model_with_a_tower_trains_its_text_part_and_is_saved_whole(kind, exec
     assert isinstance(predictor.predict("red"), str)
 
 
+@pytest.mark.sample("mixtral-False-targets0", "llama-True")
 @pytest.mark.parametrize(
     ("kind", "tied", "targets", "trained"),
     [

@@ -95,6 +95,7 @@ def test_gradients_match_stock(kind, changes, head, device, dtype, monkeypatch):
         assert (gradient(model, loss) - expected).norm() / expected.norm() < (1e-4 if dtype == torch.float32 else 3e-2)
 
 
+@pytest.mark.sample("gpt2-True")
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])

@@ -23,12 +23,13 @@ def test_two_processes_take_plain_pytorchs_update(pool, tmp_path):
     assert plain.update_error(plain.snapshot(model), plain.weights(tmp_path / "run"), expected) < 1e-4
 
 
+@pytest.mark.sample("t5-fsdp")
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
         ("t5", "fsdp"),
-        *(pytest.param("bart", name, marks=pytest.mark.slow) for name in ("zero1", "zero2", "fsdp", "deepspeed3")),
-        pytest.param("t5", "deepspeed3", marks=pytest.mark.slow),
+        ("t5", "deepspeed3"),
+        *(("bart", name) for name in ("zero1", "zero2", "fsdp", "deepspeed3")),
     ],
 )
 def test_a_sharded_run_with_dropout_ends_where_one_process_does(pool, tmp_path, kind, layout):

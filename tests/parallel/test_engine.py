@@ -170,6 +170,7 @@ def predict_between_updates(**settings):
     return outputs
 
 
+@pytest.mark.sample("ddp", "fsdp", "1f1b")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_calling_the_model_and_gathering_give_each_example_once_in_order(pool, layout):
     expected = predict_between_updates()
@@ -196,7 +197,7 @@ def run_finetuner(size, **settings):
     return Mine(batch_size=4, epochs=3, device="cpu", metric="loss", **settings).train().metrics
 
 
-@pytest.mark.pairs
+@pytest.mark.sample("1-fsdp", "3-zero1")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("size", [1, 3, 7])
 def test_a_finetuner_scores_as_on_one_process(pool, layout, size):
@@ -322,6 +323,7 @@ def run_stock_trainer(out, **settings):
     return truestep.Trainer(tiny.model("bert"), rows, rows[:5], resume=True, **settings).train().metrics
 
 
+@pytest.mark.sample("fsdp", "1f1b")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b"])
 def test_a_trainer_with_a_stock_model_resumes_and_ends_as_on_one_process(pool, layout, tmp_path):
     expected = run_stock_trainer(tmp_path / "alone")

@@ -7,9 +7,8 @@ from parallel.layouts import LAYOUTS, Outcome, check, run_job
 import truestep
 
 
-@pytest.mark.parametrize(
-    "layout", ["ddp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "1f1b", "deepspeed2"))]
-)
+@pytest.mark.sample("ddp")
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b", "deepspeed2"])
 def test_folds_of_windows_score_and_train_as_in_one_process(pool, saved_model, tmp_path, layout):
     settings = {"model": saved_model(), "train": plain.rows(13), **plain.SGD, **plain.columns(), "batch_size": 6}
     settings |= {"folds": 2, "windows": True, "max_length": 8, "epochs": 2, "lr": 0.05, "micro_batch_size": 2}

@@ -28,7 +28,7 @@ def test_a_layout_takes_the_single_process_s_updates(compare, name, layout):
     assert all(update["grad_norm"] > 0.2 for update in updates)
 
 
-@pytest.mark.pairs
+@pytest.mark.sample("rdrop-ddp", "lora-interleaved")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "interleaved", "deepspeed2"])
 @pytest.mark.parametrize(
     ("name", "changes"),
@@ -46,11 +46,13 @@ def test_methods_and_tasks(compare, name, changes, layout):
     compare(name, layout, **changes)
 
 
+@pytest.mark.sample("fsdp", "interleaved")
 @pytest.mark.parametrize("layout", ["ddp", "zero2", "fsdp", "interleaved", "deepspeed2", "deepspeed3"])
 def test_gradient_checkpointing(compare, layout):
     compare("causal", layout, {"gradient_checkpointing": True})
 
 
+@pytest.mark.sample("masked:modernbert")
 @pytest.mark.parametrize(
     "name",
     [
@@ -63,11 +65,13 @@ def test_a_pipeline_cuts_each_architecture(compare, name):
     compare(name, "interleaved")
 
 
+@pytest.mark.sample("1f1b")
 @pytest.mark.parametrize("layout", ["fsdp", "1f1b", "deepspeed3"])
 def test_the_padded_path(compare, layout):
     compare("chat", layout, {"no_packing": True}, dropout=0.0)
 
 
+@pytest.mark.sample("fsdp", "1f1b", "deepspeed3")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b", "deepspeed2", "deepspeed3"])
 def test_low_rank_layers_with_a_teacher_and_the_orthogonality_penalty(pool, inputs, tmp_path, layout):
     dense = inputs.folder / "dense"
@@ -81,9 +85,8 @@ def test_low_rank_layers_with_a_teacher_and_the_orthogonality_penalty(pool, inpu
     assert all(update["loss_ortho"] > 0 and update["loss_hidden"] > 0 for update in outcome.updates)
 
 
-@pytest.mark.parametrize(
-    "layout", [name if name == "fsdp" else pytest.param(name, marks=pytest.mark.slow) for name in LAYOUTS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_shared_heads_and_a_window(pool, inputs, tmp_path, layout):
     dense = inputs.folder / "dense"
     if not dense.exists():
@@ -96,6 +99,7 @@ def test_shared_heads_and_a_window(pool, inputs, tmp_path, layout):
     assert truestep.load(tmp_path / "run").model.bert.encoder.layer[0].attention.self.key.out_features == 8
 
 
+@pytest.mark.sample("all")
 @pytest.mark.parametrize(
     "journey",
     [("fsdp", "1f1b", None), (None, "deepspeed2", "zero1", "deepspeed3", "2x2", "zero2", "deepspeed1", "ddp")],
@@ -118,6 +122,7 @@ def run_with_short_tables(**settings):
         return run_job(**settings)
 
 
+@pytest.mark.sample("zero1")
 @pytest.mark.parametrize("layout", ["ddp", "zero1"])
 def test_unused_rows_and_shared_prefixes_through_a_resume(pool, inputs, tmp_path, layout):
     changes = {"optimizer": "adamw", "lr": 0.003, "weight_decay": 0.3, "dropout": 0.0}

@@ -50,13 +50,14 @@ def compare(pool, inputs, tmp_path):
     return compare
 
 
-@pytest.mark.pairs
+@pytest.mark.sample("classifier:bert-tensor-ddp", "causal:gpt2-tensor-fsdp")
 @pytest.mark.parametrize("layout", WITH_TENSOR)
 @pytest.mark.parametrize("name", ["classifier:bert", "causal:gpt2", "causal:qwen3"])
 def test_tensor_parallelism_takes_the_single_process_s_updates(compare, name, layout):
     assert all(update["grad_norm"] > 0.2 for update in compare(name, layout).updates)
 
 
+@pytest.mark.sample("causal:gpt2", "causal:phi3")
 @pytest.mark.parametrize(
     ("name", "hardware", "changes"),
     [
@@ -96,7 +97,7 @@ def test_a_model_that_cannot_be_split_is_refused(pool, inputs, tmp_path, name, m
     assert message in pool.run(2, refusal, **inputs.job(name) | TENSOR, out=tmp_path / "run")[0]
 
 
-@pytest.mark.pairs
+@pytest.mark.sample("{'lora_rank': 2, 'quantize': 'nf4'}-1f1b")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b"])
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 2, "quantize": "nf4"}], ids=str)
 def test_narrow_files_on_several_processes(compare, layout, changes):
@@ -121,6 +122,7 @@ def test_a_model_that_is_to_be_sharded_lies_in_files(tmp_path, monkeypatch, from
     assert not any(weight.untyped_storage().resizable() for weight in model.parameters() if weight.ndim > 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_a_model_with_shared_heads_and_a_window_splits_by_head(pool, inputs, tmp_path, kind):
     dense = tmp_path / "dense"

@@ -43,22 +43,37 @@ class At(truestep.Callback):
             self.action(run)
 
 
-def test_a_run_outlasts_a_dead_worker_a_hang_and_ctrl_c(inputs, tmp_path, capfd):
+MISHAPS = {
+    "dead": (lambda run: workers()[1].kill(), {}, truestep.RunError, "process 1 was ended by SIGKILL"),
+    "hung": (
+        lambda run: workers()[1].suspend(),
+        {"process_timeout": 8},
+        truestep.RunError,
+        "process 0 has waited 8 s for another",
+    ),
+    "ctrl-c": (
+        lambda run: os.kill(os.getpid(), signal.SIGINT),
+        {"save_every": 100, "strategy": "fsdp"},
+        KeyboardInterrupt,
+        None,
+    ),
+}
+
+
+@pytest.mark.sample("dead")
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_run_outlasts_a_mishap(inputs, tmp_path, capfd, mishap):
     def go(step, action, **changes):
         callback = At(step, action)
         settings = {"processes": 2, "epochs": 3, "save_every": 1, "resume": True, "callbacks": [callback]}
         return finetune(inputs, tmp_path, **settings | changes), callback.seen
 
-    with pytest.raises(truestep.RunError, match="process 1 was ended by SIGKILL"):
-        go(2, lambda run: workers()[1].kill())
+    action, changes, ending, message = MISHAPS[mishap]
+    with pytest.raises(ending, match=message):
+        go(4, action, **changes)
     assert not workers()
-    with pytest.raises(truestep.RunError, match="process 0 has waited 8 s for another"):
-        go(3, lambda run: workers()[1].suspend(), process_timeout=8)
-    assert not workers()
-    with pytest.raises(KeyboardInterrupt):
-        go(4, lambda run: os.kill(os.getpid(), signal.SIGINT), save_every=100, strategy="fsdp")
     errors = capfd.readouterr().err
-    assert (errors.count("Training on 2 processes"), errors.count("A checkpoint is saved")) == (3, 1)
+    assert (errors.count("Training on 2 processes"), errors.count("A checkpoint is saved")) == (1, mishap == "ctrl-c")
     assert "Traceback" not in errors
 
     listening = []
@@ -70,10 +85,11 @@ def test_a_run_outlasts_a_dead_worker_a_hang_and_ctrl_c(inputs, tmp_path, capfd)
     result, seen = go(9, note_sockets)
     assert set(listening) == {"127.0.0.1"}
     assert seen == list(range(seen[0], 10))
-    assert seen[0] > 4
+    assert seen[0] > (4 if mishap == "ctrl-c" else 3)
     assert result.metrics == matches_one_process(inputs, tmp_path, epochs=3).metrics
 
 
+@pytest.mark.slow
 def test_bad_input_is_one_message(command, inputs, tmp_path):
     (tmp_path / "rows.csv").write_text("text,label\nred cat,a\nblue dog,b\n")
     flags = ("--train", tmp_path / "rows.csv", "--label", "lable", "--out", tmp_path / "run", "--device", "cpu")
@@ -108,6 +124,7 @@ def run_script(tmp_path, *arguments):
     return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_a_script_starts_itself_again(tmp_path):
     done = run_script(tmp_path)
     assert (done.returncode, done.stderr) == (0, "Training on 2 processes (ddp) in fp32.\n")
@@ -143,6 +160,7 @@ def in_own_network(inputs, folder, commands, job="classifier", **changes):
     return json.loads((folder / "run" / "result.json").read_text())["hardware"]["strategy"]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes(inputs, tmp_path):
     node = "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --master-addr 127.0.0.1 --node-rank"
     assert in_own_network(inputs, tmp_path, [f"{node} 0", f"{node} 1"], strategy="fsdp") == "fsdp"

@@ -4,17 +4,15 @@ import pytest
 from parallel.layouts import LAYOUTS, run_job
 from stock_pairs import CAUSAL, SCORER, SGD, error_after, pairs, save_start
 
-OTHERS = [
-    pytest.param(task, layout, marks=pytest.mark.slow)
-    for task, layout in [
-        *(("preference", layout) for layout in ("zero1", "zero2", "1f1b", "tensor", "deepspeed2", "deepspeed3")),
-        *(("reward", layout) for layout in ("ddp", "1f1b", "deepspeed3")),
-    ]
-]
 
-
+@pytest.mark.sample("preference-ddp", "reward-fsdp")
 @pytest.mark.parametrize(
-    ("task", "layout"), [("preference", "ddp"), ("preference", "fsdp"), ("reward", "fsdp"), *OTHERS]
+    ("task", "layout"),
+    [
+        *(("preference", layout) for layout in ("ddp", "zero1", "zero2", "fsdp", "1f1b", "tensor")),
+        *(("preference", layout) for layout in ("deepspeed2", "deepspeed3")),
+        *(("reward", layout) for layout in ("ddp", "fsdp", "1f1b", "deepspeed3")),
+    ],
 )
 def test_two_updates(pool, tmp_path, task, layout):
     start = save_start(tmp_path / "start", SCORER if task == "reward" else CAUSAL, num_labels=1, num_key_value_heads=2)

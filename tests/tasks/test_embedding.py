@@ -112,6 +112,7 @@ def test_an_update_is_that_of_the_whole_batch(run, saved_model, monkeypatch, kin
     assert execution == ("padded" if "no_packing" in settings else "packed")
 
 
+@pytest.mark.sample("ddp")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b", "deepspeed3"])
 def test_the_negatives_span_the_processes(pool, saved_model, tmp_path, layout):
     settings = SETTINGS | LAYOUTS[layout] | {"micro_batch_size": 2, "eval": ROWS, "out": tmp_path}
@@ -140,6 +141,7 @@ def test_the_second_pass_makes_the_first_one_s_vectors_where_dropout_is_not_keye
     torch.testing.assert_close(made[:4], made[4:8])
 
 
+@pytest.mark.slow
 def test_a_resumed_lora_run_ends_where_a_whole_one_does_and_peft_loads_its_adapter(run, saved_model):
     import peft
 
@@ -173,6 +175,7 @@ def published(folder, kind="bert", pooling="mean", include_prompt=True, **option
     return model.eval(), str(folder / "published")
 
 
+@pytest.mark.sample("bert-max-True", "llama-weightedmean-False")
 @pytest.mark.parametrize(
     ("kind", "pooling", "include_prompt"),
     [

@@ -217,6 +217,7 @@ def test_a_language_model_keeps_its_body_under_a_head_that_has_another_name_for_
     assert json.loads((out / "result.json").read_text())["execution"] == "packed"
 
 
+@pytest.mark.slow
 def test_a_resumed_lora_run_ends_where_a_whole_one_does_and_notices_a_changed_answer(run, model_with_head):
     folder, settings = model_with_head(), {"lora_rank": 2, "batch_size": 4, "dropout": 0.1}
     whole, stopped = run(folder, **settings), run(folder, **settings, stop_after=1)
