@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder -m "not gpu and not horovod"
 INSTALL ?= $(BIN)/pip install
 
 .PHONY: demo test test-all lint format reference bench test-gpu bench-gpu test-horovod
@@ -11,10 +12,10 @@ demo: $(VENV)/.base
 	$(BIN)/truestep demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not gpu and not horovod"
+	$(PYTEST)
 
 test-all: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not gpu and not horovod" --all
+	$(PYTEST) --all
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

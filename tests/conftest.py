@@ -35,6 +35,13 @@ def without_mps():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def without_unwrapping():
+    """To save a model, transformers would import DeepSpeed, only to see that the model is not one of its engines."""
+    with mock.patch("transformers.modeling_utils.unwrap_model", lambda model: model):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def without_curves():
     """Drawing them takes longer than a tiny run. Reports are still written, and `with_curves` gives them a picture."""
     from truestep.runs.reports.report import _curves

@@ -160,6 +160,7 @@ def test_of_several_builders_one_fills_the_cache_and_all_see_it_whole(tmp_path):
     assert (len(fills), seen) == (1, ["whole"] * 4)
 
 
+@pytest.mark.sample("50-None", "50-0.5", "2-None")
 @pytest.mark.parametrize(("size", "share", "held"), [(50, None, 5), (50, 0.5, 25), (2, None, 1), (21_000, None, 2000)])
 def test_the_holdout_and_the_rest_make_up_the_corpus(size, share, held):
     texts = [str(number) for number in random.Random(0).sample(range(10**6), size)]

@@ -36,6 +36,7 @@ class Casts(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
+@pytest.mark.sample("2-1")
 @pytest.mark.parametrize(("lora_rank", "times"), [(None, 1 + 3), (2, 1)])
 def test_a_weight_is_cast_once_for_an_update_and_a_frozen_one_once_for_the_run(lora_rank, times, monkeypatch):
     def train():

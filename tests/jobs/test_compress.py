@@ -49,7 +49,7 @@ def classifier(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("classifier"))[0]
 
 
-@pytest.mark.sample("tokens", "chat")
+@pytest.mark.sample("tokens")
 @pytest.mark.parametrize("task", ROWS)
 def test_every_task_is_compressed_and_compared(tmp_path, task, request):
     settings, dense = trained(tmp_path, task)

@@ -212,6 +212,7 @@ def test_lora_teaches_a_base_model_to_stop_and_its_adapter_opens_in_peft(tied, c
     torch.testing.assert_close(adapted(**ids).logits, model.model(**ids).logits, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.sample("False")
 @pytest.mark.parametrize("began_with_rows", [True, False])
 def test_a_lora_run_resumes_with_the_rows_that_it_began_with(began_with_rows, monkeypatch, capsys):
     pytest.importorskip("peft")
@@ -225,6 +226,7 @@ def test_a_lora_run_resumes_with_the_rows_that_it_began_with(began_with_rows, mo
     assert ("frozen, and goes on so" in capsys.readouterr().err) != began_with_rows
 
 
+@pytest.mark.sample("bert-TokenClassification")
 @pytest.mark.parametrize(
     ("kind", "head", "rows"),
     [

@@ -84,6 +84,7 @@ def test_bench_times_a_graph_in_a_process_of_its_own(tmp_path, capsys):
     assert row["peak_memory_bytes"] > row["bytes"] and row["calls"] >= 30
 
 
+@pytest.mark.slow
 def test_a_decoder_in_onnx_generates_what_its_source_does(tmp_path):
     pytest.importorskip("onnx")
     model = compressed(tmp_path / "small", "llama", AutoModelForCausalLM)

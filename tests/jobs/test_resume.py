@@ -59,7 +59,7 @@ def calm(request, saved_model, tmp_path_factory):
 def settings(saved_model, tmp_path):
     train = plain.write_csv(tmp_path / "rows.csv", plain.rows(33))
     where = {"model": saved_model(), "train": train, "out": tmp_path / "run"}
-    return where | {"batch_size": 8, "lr": 0.01, "epochs": 3, "head_init": "random"}
+    return where | {"batch_size": 8, "lr": 0.01, "steps": 12, "head_init": "random"}
 
 
 def assert_resumes(calm, out, from_step):
@@ -190,7 +190,7 @@ def test_overwrite_removes_only_what_truestep_wrote(settings):
     with pytest.raises(truestep.InputError, match="which it starts from"):
         truestep.finetune(overwrite=True, **settings | {"model": out / "model"})
     assert (out / "result.json").exists()
-    truestep.finetune(overwrite=True, steps=1, **settings)
+    truestep.finetune(overwrite=True, **settings | {"steps": 1})
     assert sum(path.read_bytes() == b"mine" for path in out.rglob("*") if path.is_file()) == 4
     assert (out / "model/LICENSE").exists()
     assert not any((out / name).exists() for name in ("adapter", ".replaced", "checkpoints/step-12"))

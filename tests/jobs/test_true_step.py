@@ -72,7 +72,7 @@ def test_one_update_in_uneven_micro_batches(kind, no_packing, run, saved_model, 
     assert plain.log(ours)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-@pytest.mark.pairs
+@pytest.mark.sample("regression-class_weights1-None-llama", "multilabel-class_weights0-None-bert", "balanced-bert")
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 @pytest.mark.parametrize(
     ("task", "class_weights", "weight"),

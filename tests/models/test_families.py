@@ -31,6 +31,20 @@ PADDED = {
 PARTICULAR = {"lfm2": {"full_attn_idxs": [1, 3]}, "recurrent_gemma": {"logits_soft_cap": 1.5}}
 
 
+@pytest.mark.sample(
+    "mistral",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "granite",
+    "mixtral",
+    "gpt_oss",
+    "deepseek_v3",
+    "albert",
+    "deberta-v2",
+    "lfm2",
+    "recurrent_gemma",
+)
 @pytest.mark.parametrize("kind", [*PACKED, *PADDED])
 def test_one_update_of_sequences_longer_than_the_window(kind):
     execution, error, notes = families.compare(families.model(kind, **PARTICULAR.get(kind, {})), families.rows())

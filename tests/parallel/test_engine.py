@@ -104,7 +104,7 @@ def test_clipping(pool, layout, clip):
         assert distance(weights, expected, sequential().state_dict()) < 1e-4
 
 
-@pytest.mark.pairs
+@pytest.mark.sample("bf16-fsdp", "bf16-1f1b", "bf16-deepspeed2", "fp16-zero1", "O2-zero2")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "O2"])
 def test_precision(pool, layout, precision):
@@ -130,6 +130,7 @@ def overflow_on_one(**settings):
     return engine.whole_model().state_dict(), [(result.skipped, result.loss_scale) for result in results]
 
 
+@pytest.mark.sample("ddp", "fsdp", "1f1b", "deepspeed2", "per loss")
 @pytest.mark.parametrize("layout", [*LAYOUTS, "per loss"])
 def test_an_overflow_on_one_process_is_everyone_s(pool, layout):
     settings = {"clip": "norm"} | ({} if layout in LAYOUTS else {"loss_scale_per_loss": True})
@@ -150,6 +151,7 @@ def train_branching(rare, **settings):
     return train(Branching(), branching_batches(rare), **settings)[0]
 
 
+@pytest.mark.sample("ddp", "zero1", "fsdp", "1f1b", "deepspeed2")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_unused_parameters_are_left_alone(pool, layout):
     newer_fsdp = hasattr(torch.distributed.fsdp.FSDPModule, "set_reduce_scatter_unused_params")
@@ -323,7 +325,7 @@ def run_stock_trainer(out, **settings):
     return truestep.Trainer(tiny.model("bert"), rows, rows[:5], resume=True, **settings).train().metrics
 
 
-@pytest.mark.sample("fsdp", "1f1b")
+@pytest.mark.sample("1f1b")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b"])
 def test_a_trainer_with_a_stock_model_resumes_and_ends_as_on_one_process(pool, layout, tmp_path):
     expected = run_stock_trainer(tmp_path / "alone")

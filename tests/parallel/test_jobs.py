@@ -28,7 +28,7 @@ def test_a_layout_takes_the_single_process_s_updates(compare, name, layout):
     assert all(update["grad_norm"] > 0.2 for update in updates)
 
 
-@pytest.mark.sample("rdrop-ddp", "lora-interleaved")
+@pytest.mark.sample("rdrop-ddp", "lora-fsdp")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "interleaved", "deepspeed2"])
 @pytest.mark.parametrize(
     ("name", "changes"),
@@ -71,7 +71,7 @@ def test_the_padded_path(compare, layout):
     compare("chat", layout, {"no_packing": True}, dropout=0.0)
 
 
-@pytest.mark.sample("fsdp", "1f1b", "deepspeed3")
+@pytest.mark.sample("fsdp", "1f1b")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b", "deepspeed2", "deepspeed3"])
 def test_low_rank_layers_with_a_teacher_and_the_orthogonality_penalty(pool, inputs, tmp_path, layout):
     dense = inputs.folder / "dense"

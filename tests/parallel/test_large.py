@@ -97,13 +97,14 @@ def test_a_model_that_cannot_be_split_is_refused(pool, inputs, tmp_path, name, m
     assert message in pool.run(2, refusal, **inputs.job(name) | TENSOR, out=tmp_path / "run")[0]
 
 
-@pytest.mark.sample("{'lora_rank': 2, 'quantize': 'nf4'}-1f1b")
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b"])
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 2, "quantize": "nf4"}], ids=str)
 def test_narrow_files_on_several_processes(compare, layout, changes):
     compare("chat:llama", layout, stored=torch.bfloat16, **changes)
 
 
+@pytest.mark.sample("fsdp")
 @pytest.mark.parametrize("layout", ["fsdp", "tensor"])
 def test_weights_from_scratch_do_not_depend_on_the_layout(compare, layout):
     compare("causal:gpt2", layout, from_scratch=True)

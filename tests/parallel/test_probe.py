@@ -4,7 +4,7 @@ import pytest
 from parallel.layouts import LAYOUTS, Outcome, check, run_job
 
 
-@pytest.mark.sample("interleaved")
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "interleaved"])
 def test_a_run_from_a_probe_ends_where_one_process_does(pool, inputs, tmp_path, layout):
     settings = inputs.job("classifier") | LAYOUTS[layout] | {"head_init": "probe"}

@@ -100,6 +100,7 @@ def test_a_report_holds_the_runs_numbers(tmp_path):
         assert words in page.text
 
 
+@pytest.mark.sample("20")
 @pytest.mark.parametrize("count", [2, 20])
 def test_markup_shows_as_text_and_the_page_needs_no_other_file(tmp_path, count):
     analysis = {
