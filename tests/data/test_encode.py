@@ -22,6 +22,7 @@ def assert_stock(sequence, tokenizer, texts):
     assert (None if sequence.types is None else sequence.types.tolist()) == stock.get("token_type_ids")
 
 
+@pytest.mark.sample("1-bert", "2-bert", "2-gpt2")
 @pytest.mark.parametrize("kind", ["bert", "roberta", "gpt2"])
 @pytest.mark.parametrize("parts", [1, 2])
 def test_texts_and_pairs(kind, parts, capsys):

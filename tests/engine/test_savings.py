@@ -139,6 +139,7 @@ def test_a_caller_sees_the_whole_table_and_may_change_it(most_used, monkeypatch)
     torch.testing.assert_close(train(), expected, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.sample("True-auto", "True-fp32")
 @pytest.mark.parametrize(
     ("has_them", "precision", "says"), [(True, "auto", True), (False, "auto", False), (True, "fp32", False)]
 )

@@ -53,10 +53,9 @@ def classifier(tmp_path_factory):
 @pytest.mark.parametrize("task", ROWS)
 def test_every_task_is_compressed_and_compared(tmp_path, task, request):
     settings, dense = trained(tmp_path, task)
-    if draws := task in ("classification", "chat"):
-        request.getfixturevalue("with_curves")
+    request.getfixturevalue("with_curves")
     result = truestep.compress(**settings, keep=0.5, steps=2, out=tmp_path / "small")
-    assert not draws or (tmp_path / "small" / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "small" / "curves.png").read_bytes().startswith(b"\x89PNG")
     sides, metric = result.details["compression"], result.details["metric"]
     assert sides["dense"]["score"] == pytest.approx(dense.metrics[metric], rel=1e-4)
     assert sides["dense"]["parameters"] == dense.details["parameters"]

@@ -52,6 +52,7 @@ def test_causal_pretraining_takes_the_stock_update(kind, tied, padded):
     assert_stock_update(CAUSAL, start, result, causal_rows(texts, 8))
 
 
+@pytest.mark.sample("bert-True")
 @pytest.mark.parametrize(("kind", "tied"), [("bert", True), ("distilbert", True), ("roberta", False)])
 def test_masked_pretraining_takes_the_stock_update(kind, tied):
     start = tiny.save("start", kind, MASKED, tie_word_embeddings=tied)
@@ -127,6 +128,7 @@ SPELLED_OUT = [
 ]
 
 
+@pytest.mark.sample("chatml")
 @pytest.mark.parametrize(
     ("template", "system", "question", "answer", "gap"), SPELLED_OUT, ids=["chatml", "inst", "plain"]
 )
@@ -187,6 +189,7 @@ def tagged(text):
     return {"words": words, "tags": [{"red": "B-PET", "zebra": "I-PET"}.get(word, "O") for word in words]}
 
 
+@pytest.mark.sample("roberta")
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
 def test_tagging_takes_the_stock_update(kind):
     start = tiny.save("start", kind, TAGGER, id2label=dict(enumerate(TAGS)))

@@ -69,7 +69,7 @@ def types_in_training(monkeypatch):
     return seen
 
 
-@pytest.mark.sample("llama-stored1", "mixtral")
+@pytest.mark.sample("mixtral")
 @pytest.mark.parametrize(
     ("kind", "stored", "settings"),
     [

@@ -18,7 +18,8 @@ _SECONDS = 300
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        *("pytest", "peft", "deepspeed", "torch.distributed.fsdp", "torch.distributed.pipelining"),
+        *("pytest", "peft", "torch.distributed.fsdp", "torch.distributed.pipelining"),
+        "deepspeed.runtime.zero.muon.muon_optimizer",  # Else DeepSpeed's first run would import it, with Inductor.
         *(f"truestep.{module}" for module in ("jobs.compress", "api.finetuner")),
         *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2", "llama")),
     ]

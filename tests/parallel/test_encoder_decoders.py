@@ -23,7 +23,7 @@ def test_two_processes_take_plain_pytorchs_update(pool, tmp_path):
     assert plain.update_error(plain.snapshot(model), plain.weights(tmp_path / "run"), expected) < 1e-4
 
 
-@pytest.mark.sample("t5-fsdp")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [

@@ -7,7 +7,7 @@ from parallel.layouts import LAYOUTS, Outcome, check, run_job
 import truestep
 
 
-@pytest.mark.sample("ddp")
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b", "deepspeed2"])
 def test_folds_of_windows_score_and_train_as_in_one_process(pool, saved_model, tmp_path, layout):
     settings = {"model": saved_model(), "train": plain.rows(13), **plain.SGD, **plain.columns(), "batch_size": 6}

@@ -28,7 +28,7 @@ def test_a_layout_takes_the_single_process_s_updates(compare, name, layout):
     assert all(update["grad_norm"] > 0.2 for update in updates)
 
 
-@pytest.mark.sample("rdrop-ddp", "lora-fsdp")
+@pytest.mark.sample("rdrop-ddp", "lora-deepspeed2")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "interleaved", "deepspeed2"])
 @pytest.mark.parametrize(
     ("name", "changes"),
@@ -46,7 +46,7 @@ def test_methods_and_tasks(compare, name, changes, layout):
     compare(name, layout, **changes)
 
 
-@pytest.mark.sample("fsdp", "interleaved")
+@pytest.mark.sample("fsdp")
 @pytest.mark.parametrize("layout", ["ddp", "zero2", "fsdp", "interleaved", "deepspeed2", "deepspeed3"])
 def test_gradient_checkpointing(compare, layout):
     compare("causal", layout, {"gradient_checkpointing": True})
@@ -71,7 +71,7 @@ def test_the_padded_path(compare, layout):
     compare("chat", layout, {"no_packing": True}, dropout=0.0)
 
 
-@pytest.mark.sample("fsdp", "1f1b")
+@pytest.mark.sample("1f1b")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b", "deepspeed2", "deepspeed3"])
 def test_low_rank_layers_with_a_teacher_and_the_orthogonality_penalty(pool, inputs, tmp_path, layout):
     dense = inputs.folder / "dense"

@@ -72,6 +72,7 @@ def test_tensor_parallelism_with_adapters_and_fused_layers(compare, name, hardwa
     compare(name, "tensor", hardware, **changes)
 
 
+@pytest.mark.slow
 def test_an_adamw_run_moves_to_and_from_tensor_parallelism(pool, inputs, tmp_path):
     changes = {"optimizer": "adamw", "lr": 0.003, "epochs": 2, "model": four_heads(inputs, "causal:qwen3")}
     journey = (None, "tensor", None, "tensor-fsdp", "tensor-pipeline", None)

@@ -104,6 +104,7 @@ def plain_update(folder):
     return loss.item(), plain.snapshot(model), plain.sgd_step(model, loss)
 
 
+@pytest.mark.sample("bert-False", "gpt2-False")
 @pytest.mark.parametrize(
     ("kind", "no_packing"), [("bert", False), ("distilbert", True), ("roberta", False), ("gpt2", False)]
 )
@@ -116,6 +117,7 @@ def test_an_update_is_that_of_all_windows_of_the_batch(run, model_with_head, kin
     assert json.loads((out / "result.json").read_text())["execution"] == ("padded" if no_packing else "packed")
 
 
+@pytest.mark.sample("fsdp")
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_so_is_one_on_two_processes(pool, model_with_head, tmp_path, layout):
     folder, settings = model_with_head(), SETTINGS | LAYOUTS[layout] | {"micro_batch_size": 2, "eval": ROWS}
