@@ -14,6 +14,7 @@ from parallel.layouts import LAYOUTS
 from safetensors.torch import load_file
 
 import truestep
+from truestep.models import vocabulary
 from truestep.models.packed import interface
 from truestep.models.packed.band import Pattern
 
@@ -228,4 +229,11 @@ def test_lora_trains_what_its_targets_name_and_peft_opens_it(kind, tied, targets
 
 def test_a_head_that_adds_to_its_logits_takes_the_stock_loss_even_where_it_adds_zero():
     _, error, notes = families.compare(families.model("esm"), families.rows())
+    assert (error < 1e-4, "Taking the stock loss" in notes) == (True, True)
+
+
+def test_a_cap_that_the_config_does_not_name_is_noticed_while_the_logits_are_small(monkeypatch):
+    monkeypatch.setattr(vocabulary, "_SOFTCAP_NAMES", ())
+    model = families.model("gemma2", final_logit_softcapping=30.0, initializer_range=0.02)
+    _, error, notes = families.compare(model, families.rows())
     assert (error < 1e-4, "Taking the stock loss" in notes) == (True, True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from truestep.core.devices import own_generators
 from truestep.core.errors import first_line
@@ -22,6 +23,9 @@ from truestep.models.packed.runner import PackedRunner
 from truestep.models.padded import PaddedRunner
 from truestep.models.probe import abridged, probe_from, short_windows, with_another_first, with_common_start
 from truestep.models.runner import Runner
+
+_LARGE_LOGIT = 30.0  # As in a trained model.
+_MOST_GAIN = 1000.0  # Within fp16's range.
 
 
 def choose_runner(
@@ -50,7 +54,8 @@ def choose_runner(
         if runner is padded:
             warn_if_it_sees_padding(model, samples, device)
         if runner.chunks_vocabulary and probe[0].sequences[-1].read is not None:
-            _check_vocabulary_loss(runner, probe, _logits(padded, probe))
+            with _large_logits(padded, probe):
+                _check_vocabulary_loss(runner, probe, _logits(padded, probe))
         if runner is padded and keyed:
             padded.learn_dropout(probe)
     return runner
@@ -113,6 +118,12 @@ def _logits(runner: Runner, examples: Sequence[Example]) -> Tensor:
 def _training_logits(runner: Runner, examples: Sequence[Example], seed: int) -> Tensor:
     with runner.installed(), torch.no_grad(), in_mode(runner.model, training=True), own_generators(runner.device, seed):
         return runner(examples).logits
+
+
+def _large_logits(padded: Runner, probe: Sequence[Example]) -> RemovableHandle:
+    """A soft cap hardly changes a new model's small logits, so for a while the head's input is made larger."""
+    gain = (_LARGE_LOGIT / _logits(padded, probe).abs().max()).clamp(1, _MOST_GAIN).item()
+    return padded.decoder.register_forward_pre_hook(lambda _, args: (args[0] * gain, *args[1:]))
 
 
 def _check_vocabulary_loss(runner: Runner, probe: Sequence[Example], logits: Tensor) -> None:
