@@ -90,7 +90,6 @@ def rare_words(count):
     return [{"text": f"the {word} {word}", "label": "ab"[at % 2]} for at, word in enumerate(tiny.WORDS[:count])]
 
 
-@pytest.mark.sample("adamw")
 @pytest.mark.parametrize(("optimizer", "lr", "tolerance"), [("sgd", 0.1, 1e-5), ("adamw", 0.01, 1e-3)])
 def test_rows_that_no_batch_uses_only_decay(optimizer, lr, tolerance, saved_model, tmp_path, monkeypatch):
     settings = {"model": saved_model("llama"), "train": rare_words(12), "eval": rare_words(30), "device": "cpu"}

@@ -3,10 +3,11 @@
 from unittest import mock
 
 import pytest
-from parallel.layouts import LAYOUTS, Outcome, check, run_job
+from parallel.layouts import LAYOUTS, Outcome, check, distance, run_job
 
 import truestep
 from truestep.engine import used_rows
+from truestep.models.packed import runner
 
 
 @pytest.fixture
@@ -117,18 +118,28 @@ def test_an_adamw_run_moves_between_layouts(pool, inputs, tmp_path, journey):
     check(Outcome.read(tmp_path / "run"), expected, start)
 
 
-def run_with_short_tables(**settings):
-    with mock.patch.object(used_rows, "FEWEST_WEIGHTS", 0):
-        return run_job(**settings)
+def run_with_savings(**settings):
+    """Whether the table was shortened, and whether a prefix was shared."""
+    shorten = used_rows.UsedRows._shorten_weight
+    with (
+        mock.patch.object(used_rows, "FEWEST_WEIGHTS", 0),
+        mock.patch.object(used_rows.UsedRows, "_shorten_weight", autospec=True, side_effect=shorten) as shortened,
+        mock.patch.object(runner, "Prefixes", wraps=runner.Prefixes) as shared,
+    ):
+        run_job(**settings)
+    return shortened.called, shared.called
 
 
-@pytest.mark.sample("zero1")
+@pytest.mark.pairs
 @pytest.mark.parametrize("layout", ["ddp", "zero1"])
-def test_unused_rows_and_shared_prefixes_through_a_resume(pool, inputs, tmp_path, layout):
-    changes = {"optimizer": "adamw", "lr": 0.003, "weight_decay": 0.3, "dropout": 0.0}
-    job = inputs.job("classifier:llama") | changes
+@pytest.mark.parametrize(("optimizer", "lr", "tolerance"), [("sgd", 0.5, 1e-5), ("adamw", 0.003, 1e-4)])
+def test_unused_rows_and_shared_prefixes_through_a_resume(pool, inputs, tmp_path, layout, optimizer, lr, tolerance):
+    job = inputs.job("classifier:llama") | {"optimizer": optimizer, "lr": lr, "weight_decay": 0.3, "dropout": 0.0}
     job["train"] = [row | {"text": "the card was charged twice " + row["text"]} for row in job["train"]]
+    settings = job | LAYOUTS[layout] | {"out": tmp_path / "run", "resume": True}
     for stop in (1, None):
-        pool.run(2, run_with_short_tables, **job | LAYOUTS[layout], out=tmp_path / "run", resume=True, stop_after=stop)
+        assert pool.run(2, run_with_savings, **settings, stop_after=stop) == [(True, True)] * 2
     run_job(**job, no_packing=True, out=tmp_path / "plain")
-    check(Outcome.read(tmp_path / "run"), Outcome.read(tmp_path / "plain"), inputs.alone("classifier:llama", epochs=0))
+    expected, start = Outcome.read(tmp_path / "plain"), inputs.alone("classifier:llama", epochs=0)
+    outcome = check(Outcome.read(tmp_path / "run"), expected, start)
+    assert distance(outcome.weights, expected.weights, start.weights) < tolerance
