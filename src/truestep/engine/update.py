@@ -1,4 +1,4 @@
-"""One update, in the five steps that docs/architecture.md describes."""
+"""One update, in the five steps that docs/architecture.md describes, and the forward pass alone for evaluations."""
 
 import math
 import os
