@@ -3,19 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder -m "not gpu and not horovod"
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 INSTALL ?= $(BIN)/pip install
 
-.PHONY: demo test test-all lint format reference bench test-gpu bench-gpu test-horovod
+.PHONY: demo test test-all lint format reference bench bench-modelled test-gpu bench-gpu test-horovod
 
 demo: $(VENV)/.base
 	$(BIN)/truestep demo
 
-test: $(VENV)/.dev
-	$(PYTEST)
-
-test-all: $(VENV)/.dev
-	$(PYTEST) --all
+# The GPU tests run on a simulated GPU, which needs processes of its own.
+test test-all: $(VENV)/.dev $(VENV)/.triton
+	$(PYTEST) -m "not gpu and not horovod" $(if $(filter test-all,$@),--all)
+	$(PYTEST) -m gpu -rs $(if $(filter test-all,$@),--all)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,12 +33,15 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/exactness.py
 
+bench-modelled: $(VENV)/.bench
+	$(BIN)/python benchmarks/gpu.py --modelled
+
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device')"
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -m gpu
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -q -m gpu --real-gpu
 
 bench-gpu:
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/speed.py --gpu
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 test-horovod: $(VENV)/.dev
 	. $(BIN)/activate && sh tests/parallel/build_horovod.sh $(VENV)/horovod
@@ -48,6 +50,11 @@ test-horovod: $(VENV)/.dev
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+# In a folder apart, since other libraries act as if there were a GPU when they find Triton. It exists for Linux alone.
+$(VENV)/.triton: $(VENV)/.torch
+	$(INSTALL) --quiet --upgrade --target $(VENV)/triton "triton==3.7.1; sys_platform == 'linux'"
 	touch $@
 
 $(VENV)/.base: $(VENV)/.torch pyproject.toml

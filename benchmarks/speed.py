@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import io
 import math
 import multiprocessing
@@ -18,8 +17,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from tools import OURS, TOOLS, Training
-from torch.utils.flop_counter import FlopCounterMode, flop_registry, register_flop_formula
-from workloads import ON_CPU, ON_GPU
+from torch.utils.flop_counter import FlopCounterMode
+from workloads import ON_CPU
 
 from truestep.core.matmul import onednn_linear, prefers_onednn
 from truestep.data.plan import BatchPlan
@@ -63,9 +62,7 @@ class Turns:
         timed = self.updates - self.options.warmup
         if timed < 0 or timed % self.options.updates:
             return
-        if self.options.gpu:
-            torch.cuda.synchronize()
-        self.pipe.send((time.perf_counter() - self.started, peak_memory(self.options.gpu)))
+        self.pipe.send((time.perf_counter() - self.started, peak_memory()))
         if not self.pipe.recv():
             self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
             self.profile.start()
@@ -73,10 +70,10 @@ class Turns:
 
 
 def operators_in(events):
-    """Those that the host dispatches, and compiled kernels: not the ones that another operator calls."""
+    """Those that the host dispatches: not the ones that another operator calls."""
 
     def is_operator(event):
-        return event.name.startswith(("aten::", "truestep::", "mkldnn::", "triton_"))
+        return event.name.startswith(("aten::", "truestep::", "mkldnn::"))
 
     def is_outermost(event):
         return event.cpu_parent is None or (not is_operator(event.cpu_parent) and is_outermost(event.cpu_parent))
@@ -84,17 +81,8 @@ def operators_in(events):
     return sum(is_operator(event) and is_outermost(event) for event in events)
 
 
-def count_operations(workload, rows, gpu):
+def count_operations(workload, rows):
     """The matrix operations that an update needs for each token, from an eager one on a few rows."""
-    import truestep.models.packed.attention  # noqa: F401  It defines the operators.
-
-    def of_attention(query, boundaries, causal):
-        return 4 * query[0].numel() * int(boundaries.diff().square().sum()) // (1 + causal)
-
-    if gpu and torch.ops.truestep.attention not in flop_registry:
-        operators = torch.ops.truestep
-        register_flop_formula(operators.attention, True)(lambda *a, **_: of_attention(a[0], a[5], a[9]))
-        register_flop_formula(operators.attention_backward, True)(lambda *a, **_: 2 * of_attention(a[4], a[9], a[13]))
     counter, updates = FlopCounterMode(display=False, custom_mapping=UNCOUNTED), iter(["enter", "leave"])
 
     def after_update():
@@ -102,42 +90,34 @@ def count_operations(workload, rows, gpu):
             raise Finished
         stack.enter_context(counter)
 
-    training = Training(len(rows), "cuda" if gpu else "cpu", lora_rank=workload.lora_rank, compile="off", bf16=gpu)
+    training = Training(len(rows), lora_rank=workload.lora_rank, compile="off")
     with contextlib.suppress(Finished), contextlib.redirect_stderr(io.StringIO()), contextlib.ExitStack() as stack:
         TOOLS["truestep"][1](workload.load_model(), rows, replace(training, epochs=2), after_update)
     return counter.get_total_flops() / sum(len(row["input_ids"]) for row in rows)
 
 
-def peak_memory(gpu):
-    if gpu:
-        return torch.cuda.max_memory_allocated()
+def peak_memory():
     if (status := Path("/proc/self/status")).exists():  # Unlike getrusage, this leaves out the parent's peak.
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def run_tool(tool, workload, rows, options, pipe):
-    if options.gpu:
-        torch.cuda.reset_peak_memory_stats()
     micro = None if tool in OURS else workload.peers_micro_batch
-    training = Training(workload.batch_size, "cuda" if options.gpu else "cpu", micro, lora_rank=workload.lora_rank)
-    training = replace(training, bf16=options.gpu, used_ids=options.used_ids)
+    training = Training(workload.batch_size, "cpu", micro, lora_rank=workload.lora_rank, used_ids=options.used_ids)
     turns = Turns(pipe, options)
     with pipe, contextlib.suppress(Finished), contextlib.redirect_stderr(io.StringIO()):
         TOOLS[tool][1](workload.load_model(), rows, training, turns.after_update)
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 class Runs:
-    """The tools' processes. On a CPU each serves once, since its peak memory cannot be reset."""
+    """The tools' processes. Each serves once, since its peak memory cannot be reset."""
 
-    def __init__(self, options):
-        self.options, self.processes, self.pipes, self.runs = options, {}, {}, {}
+    def __init__(self):
+        self.processes, self.pipes, self.runs = {}, {}, {}
 
     def start(self, tool, workload, rows, options):
-        if not (self.options.gpu and tool in self.processes):
-            self.processes[tool] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.processes[tool] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.pipes[tool], theirs = multiprocessing.Pipe()
         self.runs[tool] = self.processes[tool].submit(run_tool, tool, workload, rows, options, theirs)
         self.runs[tool].add_done_callback(lambda _: theirs.close())
@@ -153,8 +133,7 @@ class Runs:
 
     def finish(self, tool):
         self.runs[tool].result()
-        if not self.options.gpu:
-            self.processes[tool].shutdown()
+        self.processes[tool].shutdown()
 
     def close(self):
         for pipe in self.pipes.values():
@@ -189,7 +168,7 @@ def measure(workload, options, runs):
     # truestep always shuffles, so the others get the order that it will take.
     batches = [[sample[row] for row in BatchPlan(len(sample), size, 0).rows(step)] for step in range(count)]
     grouped = [rows[row] for batch in grouped_batches(rows, workload, options) for row in batch]
-    data = dict.fromkeys(OURS, sample) | dict.fromkeys(("grouped", "tuned"), grouped)
+    data = dict.fromkeys(OURS, sample) | {"grouped": grouped}
 
     results = {tool: Result() for tool in ("truestep", *workload.peers)}
     for together in [[tool] for tool in results] if workload.peers_micro_batch else [list(results)]:
@@ -207,15 +186,14 @@ def measure(workload, options, runs):
             results[tool].operators = runs.answer(tool)
             runs.finish(tool)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        for_a_token = process.submit(count_operations, workload, batches[0][:16], options.gpu).result()
+        for_a_token = process.submit(count_operations, workload, batches[0][:16]).result()
     tokens = (sum(len(row["input_ids"]) for row in batch) for batch in batches[options.warmup : -1])
     return results, for_a_token * statistics.mean(tokens)
 
 
-def matmul_rate(gpu):
-    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if gpu else (2048, {})
-    a, b = torch.randn(2, size, size, **options)
-    product, seconds = onednn_linear if prefers_onednn() and not gpu else torch.nn.functional.linear, []
+def matmul_rate(size=2048):
+    a, b = torch.randn(2, size, size)
+    product, seconds = onednn_linear if prefers_onednn() else torch.nn.functional.linear, []
     for _ in range(20):
         started = time.perf_counter()
         product(a, b)[0, 0].item()
@@ -249,19 +227,16 @@ def print_rows(workload, results, operations, rate):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(ON_CPU)}; with --gpu, {', '.join(ON_GPU)}")
-    parser.add_argument("--gpu", action="store_true", help="bf16 on CUDA, with made-up rows and no downloads")
+    parser.add_argument("workloads", nargs="*", help=f"some of {', '.join(ON_CPU)}")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--updates", type=int, help="in a round: 3, or 20 with --gpu")
+    parser.add_argument("--updates", type=int, default=3, help="in a round")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, help="to run beside truestep, in place of a row's own")
     options = parser.parse_args()
-    options.warmup, options.updates = 10 if options.gpu else 1, options.updates or (20 if options.gpu else 3)
-    workloads, rate = ON_GPU if options.gpu else ON_CPU, matmul_rate(options.gpu)
-    where = torch.cuda.get_device_name() + ", bf16" if options.gpu else f"{torch.get_num_threads()} CPU threads, fp32"
-    print(f"{where}; matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
+    options.warmup, rate = 1, matmul_rate()
+    print(f"{torch.get_num_threads()} CPU threads, fp32; matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
     print("|", " | ".join(COLUMNS), "|\n|---|---|" + "--:|" * (len(COLUMNS) - 2))
-    with contextlib.closing(Runs(options)) as runs:
-        for workload in (workloads[name] for name in options.workloads or workloads):
+    with contextlib.closing(Runs()) as runs:
+        for workload in (ON_CPU[name] for name in options.workloads or ON_CPU):
             peers = [tool for tool in workload.peers if tool != "bf16" or has_bf16_instructions()]
             workload = replace(workload, peers=tuple(options.tools or peers))
             print_rows(workload, *measure(workload, options, runs), rate)

@@ -5,7 +5,6 @@ import sys
 import tempfile
 import warnings
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
@@ -92,21 +91,32 @@ def truestep_with_lora(model, rows, training, after_update):
     truestep(model, rows, replace(training, lora_rank=8), after_update)
 
 
-def tuned_trainer(model, rows, training, after_update):
-    """With all that makes it faster. Its AdamW is fused already, and its rows come grouped by length."""
-    import transformers
+def with_adapters(model, training):
+    if not (rank := training.lora_rank):
+        return model
+    import peft
 
-    options, collate = {"torch_compile": True}, pad
-    if model.config.model_type == "llama":
-        if find_spec("liger_kernel"):
-            options = {"use_liger_kernel": True}  # Its kernels do the fusing, and each is a break in a graph.
-        if find_spec("flash_attn"):
-            model.set_attn_implementation("flash_attention_2")
-            collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    trainer(model, rows, training, after_update, collate, **options)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
 
 
-def trainer(model, rows, training, after_update, collate=pad, **options):
+def trainer_arguments(training):
+    return {
+        "num_train_epochs": training.epochs,
+        "per_device_train_batch_size": training.micro,
+        "gradient_accumulation_steps": training.batch_size // training.micro,
+        "use_cpu": training.device == "cpu",
+        "bf16": training.bf16,
+        "learning_rate": training.lr,
+        "max_grad_norm": training.clip,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        **({"optim": "sgd"} if training.optimizer == "sgd" else {}),
+    }
+
+
+def trainer(model, rows, training, after_update):
     import transformers
 
     class Follow(transformers.TrainerCallback):
@@ -117,30 +127,10 @@ def trainer(model, rows, training, after_update, collate=pad, **options):
         def _get_train_sampler(self, *_):
             return torch.utils.data.SequentialSampler(rows)
 
-    if training.lora_rank:
-        import peft
-
-        rank = training.lora_rank
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-        )
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            num_train_epochs=1,
-            per_device_train_batch_size=training.micro,
-            gradient_accumulation_steps=training.batch_size // training.micro,
-            use_cpu=training.device == "cpu",
-            bf16=training.bf16,
-            learning_rate=training.lr,
-            max_grad_norm=training.clip,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **({"optim": "sgd"} if training.optimizer == "sgd" else {}),
-            **options,
-        )
-        fitter = InOrder(model, arguments, data_collator=collate, train_dataset=rows, callbacks=[Follow()])
+        arguments = transformers.TrainingArguments(folder, **trainer_arguments(training))
+        model = with_adapters(model, training)
+        fitter = InOrder(model, arguments, data_collator=pad, train_dataset=rows, callbacks=[Follow()])
         fitter.remove_callback(transformers.PrinterCallback)
         fitter.train()
 
@@ -198,7 +188,6 @@ TOOLS = {
     "lora": ("truestep, LoRA of rank 8", truestep_with_lora),
     "trainer": ("Trainer", trainer),
     "grouped": ("Trainer, grouped by length", trainer),
-    "tuned": ("Trainer, grouped and compiled", tuned_trainer),
     "lightning": ("Lightning", lightning),
     "loop": ("plain PyTorch loop", loop),
 }

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,27 +18,15 @@ IGNORED = -100
 DISTILBERT = "distilbert/distilbert-base-uncased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADS = dict.fromkeys(("causal", "chat", "prompt"), "AutoModelForCausalLM") | {"masked": "AutoModelForMaskedLM"}
-SHAPES = {
-    "llama": {  # Llama 3.2 1B
-        "vocab_size": 128256,
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "tie_word_embeddings": True,
-    }
-}
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    model: str  # A name on the hub or, for made-up rows, a model type whose default config is built.
+    model: str
     data: str
     batch_size: int
     peers: tuple[str, ...] = ("trainer",)
-    made_up: bool = False
     lora_rank: int | None = None
     # For a model so large that the tools run one after another: the peers' micro-batch.
     peers_micro_batch: int | None = None
@@ -47,15 +35,13 @@ class Workload:
     def load_model(self):
         torch.manual_seed(0)
         auto = getattr(transformers, HEADS.get(self.data, "AutoModelForSequenceClassification"))
-        if self.made_up:
-            return auto.from_config(transformers.AutoConfig.for_model(self.model, **SHAPES.get(self.model, {})))
         return auto.from_pretrained(self.model, dtype=torch.float32)
 
     def rows(self):
         """Dicts of `input_ids` and `labels`, which every tool gets alike."""
         rng = np.random.default_rng(0)
         if self.data in ("masked", "causal"):
-            ids = rng.integers(1000, 30000, 2**20) if self.made_up else self._corpus()
+            ids = self._corpus()
             blocks = np.reshape(ids[: len(ids) // 128 * 128], (-1, 128))
             hidden = rng.random(blocks.shape) < (0.15 if self.data == "masked" else 0)
             labels = np.where(hidden, blocks, IGNORED) if self.data == "masked" else blocks
@@ -64,12 +50,6 @@ class Workload:
             ids = self._corpus()
             own = np.reshape(ids[400:][: 2**8 * 100], (-1, 100)).tolist()
             pairs = ((ids[:400] + text, [IGNORED] * 450 + text[50:]) for text in own)
-        elif self.made_up and self.data == "chat":  # The second half of each is the answer.
-            chats = (rng.integers(1000, 30000, length).tolist() for length in rng.integers(200, 2001, 2**11))
-            pairs = ((ids, [IGNORED] * (len(ids) // 2) + ids[len(ids) // 2 :]) for ids in chats)
-        elif self.made_up:
-            lengths = np.clip(rng.normal(53, 13.5, 2**14), 19, 103).astype(int)  # As in MRPC.
-            pairs = ((rng.integers(1000, 30000, length).tolist(), int(length % 2)) for length in lengths)
         else:
             pairs = self._chats() if self.data == "chat" else self._glue()
         return [{"input_ids": ids, "labels": labels} for ids, labels in pairs]
@@ -127,16 +107,6 @@ ON_CPU = {
     "causal": Workload("distilgpt2, causal LM, 16 x 128", "distilbert/distilgpt2", "causal", 16),
     "chat": Workload("SmolLM2-135M, LoRA, GSM8K, batch 8", SMOL, "chat", 8, lora_rank=8),
     "prompt": Workload(
-        "SmolLM2-135M, LoRA, 16 x (400 shared + 100)", SMOL, "prompt", 16, ("unshared", "trainer"), False, 8, 2, 1
+        "SmolLM2-135M, LoRA, 16 x (400 shared + 100)", SMOL, "prompt", 16, ("unshared", "trainer"), 8, 2, 1
     ),
-}
-GPU_PEERS = ("compiled", "trainer", "grouped", "tuned")
-LLAMA = Workload("1B Llama, chats, batch 16", "llama", "chat", 16, ("grouped", "tuned"), True, peers_micro_batch=4)
-ON_GPU = {
-    "distilbert": Workload("DistilBERT, batch 32", "distilbert", "mrpc", 32, GPU_PEERS, made_up=True),
-    "bert": Workload(
-        "BERT-base, batch 512", "bert", "mrpc", 512, ("compiled", "lora", "grouped", "tuned"), made_up=True
-    ),
-    "llama": LLAMA,
-    "llama-lora": replace(LLAMA, title="1B Llama, chats, LoRA", lora_rank=8),
 }

@@ -3,21 +3,47 @@ import os
 from unittest import mock
 
 import pytest
+import simulator
 from sampling import left_out
 
 # Set before transformers is imported, and inherited by the commands that tests start.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+NO_GPU = pytest.StashKey()  # Why the tests marked `gpu` cannot run.
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="Run the slow tests, and every case of the others.")
+    parser.addoption("--real-gpu", action="store_true", help="With `-m gpu`, use this machine's GPU.")
 
 
 def pytest_configure(config):
-    """The other tests expect the CPU's arithmetic, also on a machine that has a GPU."""
+    """The GPU tests have a run of their own, since the others expect the CPU's arithmetic."""
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        config.stash[NO_GPU] = "the GPU tests run apart from the others, under `pytest -m gpu`"
+    elif not config.option.real_gpu:
+        config.stash[NO_GPU] = simulator.start()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := item.config.stash.get(NO_GPU, None)):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def simulated(pytestconfig):
+    """The simulated GPU, for the tests that look inside it."""
+    if pytestconfig.option.real_gpu:
+        pytest.skip("needs the simulated GPU")
+    from simulator import runtime
+    from simulator.device import gpu
+
+    size = runtime.PROPERTIES.total_memory
+    gpu.read_meter()
+    yield gpu
+    gpu.shapes_only = False
+    runtime.set_memory(size)
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +83,7 @@ def with_curves(without_curves, monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(config, items):
-    import torch
-
-    if not config.getoption("--all"):
+    if not (config.option.all or config.option.real_gpu):
         for_later = set(left_out(items))
         config.hook.pytest_deselected(items=list(for_later))
         items[:] = [item for item in items if item not in for_later]
@@ -67,8 +91,6 @@ def pytest_collection_modifyitems(config, items):
         if config.pluginmanager.hasplugin("xdist"):
             # One worker takes a whole file, or every test of the pool, so that their fixtures are made once.
             item.add_marker(pytest.mark.xdist_group("pool" if "pool" in item.fixturenames else item.path.stem))
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and `make test-gpu`"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,8 +7,7 @@ from itertools import combinations
 def left_out(items):
     by_test = defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("gpu"):
-            by_test[item.function].append(item)
+        by_test[item.function, bool(item.get_closest_marker("gpu"))].append(item)
     for cases in by_test.values():
         if cases[0].get_closest_marker("slow"):
             yield from cases

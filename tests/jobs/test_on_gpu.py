@@ -33,11 +33,11 @@ def finetune(model, out, task="classification", **settings):
         ("llama", {"lora_rank": 2}),
     ],
 )
-def test_a_deterministic_run_takes_the_cpus_steps_with_dropout_on(kind, more, saved_model, tmp_path):
+def test_a_run_takes_the_cpus_steps_with_dropout_on(kind, more, saved_model, tmp_path):
     settings = {"dropout": 0.2, "precision": "fp32", **more}
     start = finetune(saved_model(kind), tmp_path / "start", steps=0, device="cpu", **settings)
     expected = finetune(saved_model(kind), tmp_path / "cpu", device="cpu", **settings)
-    hardware = {"device": "cuda", "deterministic": True, "micro_batch_size": 5, "gradient_checkpointing": True}
+    hardware = {"device": "cuda", "micro_batch_size": 5, "gradient_checkpointing": True}
     assert (
         plain.update_error(start, finetune(saved_model(kind), tmp_path / "gpu", **hardware, **settings), expected)
         < 1e-3
@@ -84,7 +84,7 @@ def test_a_resume_is_bit_identical_and_the_model_predicts(saved_model, tmp_path)
         ("llama", "AutoModelForCausalLM"),
     ],
 )
-def test_an_update_waits_for_the_device_once(kind, auto):
+def test_an_eager_update_never_waits_for_the_device(kind, auto):
     sequences = [list(range(5, 8 + row % 20)) for row in range(64)]
     rows = [{"input_ids": ids, "labels": 1 if kind == "bert" else ids} for ids in sequences]
     model = tiny.model(kind, getattr(transformers, auto))
@@ -102,7 +102,7 @@ def test_an_update_waits_for_the_device_once(kind, auto):
     waits = [
         f"{warning.filename}:{warning.lineno}" for warning in caught if "called a synchronizing" in str(warning.message)
     ]
-    assert len(waits) == 1, waits
+    assert not waits
 
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["graphs", "graphs and blocks"])
@@ -114,8 +114,10 @@ def test_an_update_waits_for_the_device_once(kind, auto):
         ("llama", {"lora_rank": 2, "gradient_checkpointing": True}),
     ],
 )
-def test_captured_updates_are_the_eager_ones(kind, more, compiles, saved_model, tmp_path):
-    settings = {"steps": 24, "dropout": 0, "lr": 0.002, "batch_size": 9, **more}
+def test_captured_updates_are_the_eager_ones(kind, more, compiles, saved_model, tmp_path, pytestconfig):
+    if compiles and not pytestconfig.option.real_gpu:
+        pytest.skip("the simulated GPU cannot compile")
+    settings = {"steps": 20, "dropout": 0.1, "lr": 0.002, "batch_size": 9, **more}
     start = finetune(saved_model(kind), tmp_path / "start", **settings | {"steps": 0})
     eager = finetune(saved_model(kind), tmp_path / "eager", compile="off", **settings)
     captured = finetune(saved_model(kind), tmp_path / "captured", compile="on" if compiles else "auto", **settings)
@@ -124,11 +126,16 @@ def test_captured_updates_are_the_eager_ones(kind, more, compiles, saved_model, 
     assert plain.update_error(start, captured, eager) < 0.05
 
 
-def test_a_graph_draws_new_attention_masks_at_each_replay():
-    model = tiny.model("bert", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.5)
-    trainer = truestep.Trainer(model, [{"input_ids": list(range(5, 40)), "labels": 1}], steps=24, lr=0, batch_size=1)
-    assert trainer.train().details["compile"]["graphs"] == 1
-    assert len({line["loss"] for line in trainer.history}) > 12
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "mpnet"])
+def test_two_splits_differ_no_more_with_dropout_than_without(kind, saved_model, tmp_path):
+    def difference(dropout):
+        start, whole, parts = (
+            finetune(saved_model(kind), tmp_path / f"{dropout}-{name}", dropout=dropout, **more)
+            for name, more in enumerate(({"steps": 0}, {"steps": 1}, {"steps": 1, "micro_batch_size": 3}))
+        )
+        return plain.update_error(start, parts, whole)
+
+    assert difference(0.1) < 2 * difference(0.0) < 0.05
 
 
 def test_a_real_lack_of_memory_is_survived():
@@ -186,14 +193,22 @@ def test_compression(saved_model, tmp_path, command):
 
 
 GROUP_OF_ONE = """
-import json, sys, torch, truestep
-torch.distributed.init_process_group("nccl", f"file://{sys.argv[1]}/store", rank=0, world_size=1)
+import json, sys
+if sys.argv.pop() == "simulated":
+    import simulator
+    simulator.start()
+    from simulator.ranks import join
+    join(1)
+else:
+    import torch
+    torch.distributed.init_process_group("nccl", f"file://{sys.argv[1]}/store", rank=0, world_size=1)
+import truestep
 for strategy in sys.argv[3:]:
     truestep.finetune(strategy=strategy, out=f"{sys.argv[1]}/{strategy}", **json.loads(sys.argv[2]))
 """
 
 
-def test_strategies_over_nccl_in_a_group_of_one(saved_model, tmp_path):
+def test_strategies_in_a_group_of_one(saved_model, tmp_path, pytestconfig):
     settings = {
         "model": saved_model(),
         "train": plain.rows(27),
@@ -203,12 +218,14 @@ def test_strategies_over_nccl_in_a_group_of_one(saved_model, tmp_path):
         "clip_limit": 0.1,
         "steps": 2,
     }
-    settings |= {"precision": "fp32", "deterministic": True, "micro_batch_size": 8}
+    settings |= {"precision": "fp32", "micro_batch_size": 8}
     start = plain.weights(truestep.finetune(out=tmp_path / "start", **settings | {"steps": 0}).out)
     expected = plain.weights(truestep.finetune(out=tmp_path / "alone", **settings).out)
     strategies, loopback = ["ddp", "zero1", "zero2", "fsdp"], {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     arguments = [sys.executable, "-c", GROUP_OF_ONE, tmp_path, json.dumps(settings), *strategies]
-    done = subprocess.run(arguments, env=os.environ | loopback, capture_output=True, text=True, timeout=200)
+    arguments.append("real" if pytestconfig.option.real_gpu else "simulated")
+    variables = os.environ | loopback | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(arguments, env=variables, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-3000:]
     for strategy in strategies:
         assert plain.update_error(start, plain.weights(tmp_path / strategy), expected) < 1e-4

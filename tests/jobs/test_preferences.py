@@ -12,13 +12,11 @@ import tiny
 import torch
 import torch.nn.functional as F
 import transformers
-from engine.replay import Recorder
 from stock_pairs import CAUSAL, SCORER, SGD, error_after, loss_of, pairs, reward, rewards, save_start, turns
 
 import truestep
 from truestep.engine import fast_path
 from truestep.models import vocabulary
-from truestep.models.packed.runner import PackedRunner
 from truestep.training.reference import Referenced
 
 TRAIN, HELD = pairs(), pairs(5, seed=1)
@@ -58,16 +56,19 @@ def test_updates_and_scores_are_those_of_the_formula(runs, task, command):
     assert f"Task: {task}" in (result.model / "README.md").read_text()
 
 
-@pytest.mark.sample("reward-{'no_packing': True}")
-@pytest.mark.parametrize("settings", [{"no_packing": True}, {"compile": "auto", "micro_batch_size": 4}], ids=str)
+@pytest.mark.sample("reward")
+@pytest.mark.parametrize(
+    "settings",
+    [{"no_packing": True}, pytest.param({"compile": "auto", "micro_batch_size": 4}, marks=pytest.mark.gpu)],
+    ids=["padded", "recorded"],
+)
 @pytest.mark.parametrize("task", ["preference", "reward"])
 def test_padded_and_recorded_steps(runs, task, settings, monkeypatch):
-    monkeypatch.setattr(fast_path, "recorder_for", lambda device: Recorder())
     monkeypatch.setattr(fast_path, "_STEPS_TO_REPAY_A_GRAPH", 0)
     monkeypatch.setattr(vocabulary, "_CHUNK_ELEMENTS_ELSEWHERE", 8000)
-    monkeypatch.setattr(PackedRunner, "shares_prefixes", lambda *_: False)  # Such a batch is never recorded.
+    settings = SGD | settings | {"device": "auto", "precision": "fp32"}
     start = runs[task][0]
-    result = truestep.finetune(model=start, train=TRAIN, task=task, holdout=0, steps=2, **SGD, **settings)
+    result = truestep.finetune(model=start, train=TRAIN, task=task, holdout=0, steps=2, **settings)
     assert bool(result.details["compile"]["graphs"]) == ("compile" in settings)
     assert error_after(2, task, start, TRAIN, result.out) < 1e-4
 

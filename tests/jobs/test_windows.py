@@ -10,7 +10,6 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from engine.replay import Recorder
 from transformers import AutoModelForSequenceClassification
 
 import truestep
@@ -86,12 +85,12 @@ def test_a_teacher_is_followed_text_by_text(train):
     assert plain.update_error(plain.snapshot(model), plain.weights(run.out), expected) < 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.gpu
 def test_r_drop_is_the_same_in_small_parts_and_in_recorded_steps(train, monkeypatch):
     settings = {"method": "rdrop", "dropout": 0.2, "class_weights": "balanced", "batch_size": 5, "lr": 0.05}
+    settings["precision"] = "fp32"
     start, parts = train("start", epochs=0), train("parts", micro_batch_size=2, **settings)
     assert all(line["loss_rdrop"] > 0 for line in plain.log(parts.out))
-    monkeypatch.setattr(fast_path, "recorder_for", lambda device: Recorder())
     monkeypatch.setattr(fast_path, "_STEPS_TO_REPAY_A_GRAPH", 0)
     recorded = train("recorded", **settings)
     assert (recorded.details["compile"]["graphs"] > 0, recorded.details["compile"]["fallback"]) == (True, None)

@@ -1,17 +1,23 @@
 """Blocks under torch.compile. Most cases trace forward and backward but skip Inductor, which takes half a minute."""
 
+import itertools
 import json
 from functools import partial
+from unittest import mock
 
+import families
 import numpy as np
 import plain
 import pytest
 import tiny
 import torch
 import transformers
+from functorch.compile import make_boxed_func, nop
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import truestep
+from truestep.core.precision import Precision
 from truestep.engine import fast_path
 from truestep.models.compiler import BlockCompiler
 from truestep.models.conversion.window import window_for
@@ -112,6 +118,90 @@ def test_auto_goes_on_eagerly_and_on_stops(backend, reason, traced, monkeypatch,
     assert plain.update_error(start, weights, train("gpt2", 2, compile="off")[1]) == 0
 
 
+def test_a_fault_of_3_percent_in_the_gradients_alone_is_caught_in_bf16(traced):
+    def wrong_backward(graph, inputs):
+        return make_boxed_func(lambda *args: [one if one is None else one * 1.03 for one in graph(*args)])
+
+    traced(aot_autograd(fw_compiler=nop, bw_compiler=wrong_backward))
+    with pytest.raises(truestep.RunError, match="differs from the eager one"):
+        train("llama", 2, compile="on", precision="bf16")
+
+
+def test_a_lack_of_memory_while_compiling_only_puts_it_off(traced):
+    tries = []
+
+    def cramped(graph, inputs):
+        tries.append(graph)
+        if len(tries) == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return graph
+
+    traced(cramped)
+    start, weights, compiled = train("llama", 3, compile="on")
+    assert (compiled["blocks"], compiled["fallback"]) == (True, None)
+    assert plain.update_error(start, weights, train("llama", 3, compile="off")[1]) < 1e-4
+
+
+def test_blocks_compile_once_with_or_without_autocasts_cache(traced, monkeypatch):
+    counter = traced("eager")
+    train("llama", 3, compile="on", precision="bf16")
+    once, autocast, caches = counter.frame_count, Precision.autocast, itertools.cycle([True, False])
+    counter = traced("eager")
+    monkeypatch.setattr(Precision, "autocast", lambda precision: autocast(precision, cache=next(caches)))
+    train("llama", 3, compile="on", precision="bf16")
+    assert counter.frame_count == once
+
+
+@pytest.mark.sample("qlora")
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        pytest.param("llama", {"lora_rank": 2, "quantize": "nf4"}, id="qlora"),
+        pytest.param("gpt2", {"lora_rank": 2, "quantize": "nf4", "precision": "bf16"}, id="gpt2 in 4 bits"),
+        pytest.param("qwen3_moe", {"lora_rank": 2, "precision": "bf16"}, id="experts"),
+        pytest.param("gemma2", {}, id="soft cap"),
+    ],
+)
+def test_stored_weights_compile_and_a_few_graphs_serve_every_block(kind, more, traced, tmp_path):
+    families.model(kind, vocab_size=len(tiny.VOCABULARY)).bfloat16().save_pretrained(tmp_path / "base")
+    tiny.tokenizer("llama").save_pretrained(tmp_path / "base")
+    chats = [{"prompt": row["text"], "response": row["label"]} for row in plain.rows(8)]
+    settings = (
+        plain.SGD | {"model": tmp_path / "base", "train": chats, "holdout": 0, "batch_size": 4, "steps": 2} | more
+    )
+    counter = traced("aot_eager")
+    eager, ours = (truestep.finetune(out=tmp_path / mode, compile=mode, **settings) for mode in ("off", "on"))
+    assert ours.details["compile"] == {"blocks": True, "graphs": 0, "fallback": None}
+    assert counter.frame_count <= 6  # The first, the last and the others, for training and for evaluation.
+    for line, expected in zip(plain.log(ours.out), plain.log(eager.out), strict=True):
+        for name in ("loss", "grad_norm"):
+            assert line[name] == pytest.approx(expected[name], rel=0.02 if "precision" in more else 1e-4)
+
+
+def compiled_under_fsdp(kind, settings):
+    torch._dynamo.reset()
+    with mock.patch.object(fast_path, "BlockCompiler", partial(BlockCompiler, backend="aot_eager")):
+        model, rows = families.model(kind, num_hidden_layers=2), families.rows(6)
+        trainer = truestep.Trainer(model, rows, device="cpu", **plain.SGD | {"lr": 0.05, "steps": 2} | settings)
+        compiled = trainer.train().details["compile"]
+    return plain.snapshot(trainer.engine.whole_model()), compiled
+
+
+@pytest.mark.sample("llama")
+@pytest.mark.parametrize(
+    ("kind", "more"), [("llama", {}), ("gpt2", {"precision": "bf16", "gradient_checkpointing": True})]
+)
+def test_blocks_compile_under_fsdp(kind, more, pool):
+    start, (expected, _) = plain.snapshot(families.model(kind, num_hidden_layers=2)), compiled_under_fsdp(kind, more)
+    layout = {"processes": 2, "strategy": "fsdp", "compile": "on", "micro_batch_size": 2}
+    for weights, compiled in pool.run(2, compiled_under_fsdp, kind, more | layout):
+        assert (compiled["blocks"], compiled["fallback"]) == (True, None)
+        assert plain.update_error(start, weights, expected) < (5e-2 if more else 1e-4)
+
+
 def test_on_is_refused_where_nothing_can_be_compiled():
     with pytest.raises(truestep.InputError, match="--compile on needs a model that runs packed"):
         train("gpt2", 2, compile="on", no_packing=True)
+    balanced = families.model("mixtral", output_router_logits=True)
+    with pytest.raises(truestep.RunError, match="the balance loss"):
+        truestep.Trainer(balanced, families.rows(), steps=1, compile="on").train()

@@ -1,7 +1,6 @@
 """The packed and padded paths against stock transformers, one sequence at a time. The same cases run on a GPU."""
 
 import copy
-from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -16,7 +15,7 @@ from truestep.core.forward import Request
 from truestep.models import vocabulary
 from truestep.models.call import calling
 from truestep.models.choose import choose_runner
-from truestep.models.packed import attention, linear
+from truestep.models.packed import attention, fused, linear
 from truestep.models.packed.band import Pattern
 
 CPU = torch.device("cpu")
@@ -239,27 +238,13 @@ def test_in_fp16_the_vocabulary_s_gradient_does_not_overflow_in_its_sum_over_row
 
 
 @pytest.mark.parametrize("pattern", [Pattern(False, None), Pattern(True, 5)])
-def test_the_flash_branch_calls_torch_s_kernels_as_they_are_declared(pattern, monkeypatch):
-    """On the meta device, which checks arguments and shapes and computes nothing."""
-    monkeypatch.setattr(attention, "has_flash", lambda *_: True)
+def test_flash_attention_is_called_as_torch_declares_it(pattern):
+    """On the meta device, whose checks of arguments and shapes are torch's own."""
     query, key = (torch.empty(20, heads, 16, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
-    boundaries = torch.tensor([0, 7, 20], dtype=torch.int32)
-    inputs = (
-        query,
-        key,
-        key,
-        None,
-        boundaries.to("meta"),
-        boundaries,
-        None,
-        None,
-        torch.tensor(13),
-        *astuple(pattern),
-        0.25,
-        0.1,
-    )
-    outputs = attention._attention._init_fn(*inputs)
-    declared = query, *attention._statistics_like(query)
+    sequences = fused.Sequences(torch.empty(3, dtype=torch.int32, device="meta"), 13)
+    arguments = query, key, key, None, sequences, pattern, 0.25, None
+    outputs = fused.Flash().forward(*arguments)
+    declared = query, attention._logsumexp_like(query)
     assert [(one.shape, one.dtype) for one in outputs] == [(one.shape, one.dtype) for one in declared]
-    gradients = attention._attention_backward._init_fn(query, *outputs, *inputs)
+    gradients = fused.Flash().backward(query, *outputs, *arguments)
     assert [one.shape for one in gradients] == [query.shape, key.shape, key.shape]

@@ -121,7 +121,8 @@ def test_a_model_that_is_to_be_sharded_lies_in_files(tmp_path, monkeypatch, from
     pretrained.is_sharded = True
     model = pretrained.load(head, from_scratch=from_scratch).model
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
-    assert not any(weight.untyped_storage().resizable() for weight in model.parameters() if weight.ndim > 1)
+    matrices = [weight for name, weight in model.named_parameters() if weight.ndim > 1 and ".gate." not in name]
+    assert not any(weight.untyped_storage().resizable() for weight in matrices)  # The small routers are upcast.
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
-"""Moving data to a device, that device's random numbers, and its kernels' caches."""
+"""Moving data to and from a device, its lack of memory, its random numbers, and its kernels' caches."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -17,6 +17,12 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's allocator raises an error of its own class.
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "paging file is too small")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def seed_generators(seed: int, device: torch.device) -> None:
@@ -47,14 +53,23 @@ def limit_kernel_caches() -> None:
 
 
 def download(values: Tensor) -> Callable[[], list[float]]:
-    """Start a copy to the host. The function waits for this copy alone, and not for work that was queued after it."""
-    if not values.is_cuda:
-        return values.clone().tolist
-    copy, copied = values.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record(torch.cuda.current_stream(values.device))
+    """Start a copy to the host, and return a function that waits for it and gives the numbers."""
+    copies = download_all([values])
+    return lambda: copies()[0].tolist()
 
-    def wait() -> list[float]:
-        copied.synchronize()
-        return copy.tolist()
+
+def download_all(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+    """Start copies to the host. The function waits for these alone, and not for work that was queued after them.
+
+    From CUDA they go to pinned memory, in the order of the stream, so later kernels may overwrite the originals.
+    """
+    copies = [tensor.to("cpu", copy=True, non_blocking=tensor.is_cuda) for tensor in tensors]
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+    events = [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def wait() -> list[Tensor]:
+        for event in events:
+            event.synchronize()
+        return copies
 
     return wait

@@ -25,6 +25,10 @@ class RunError(RuntimeError):
     """A run that started and could not finish; the command exits with status 1."""
 
 
+class OutOfMemory(RunError):
+    """An update that does not fit in any way. The weights are still those of the update before."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra installs it."""
     try:

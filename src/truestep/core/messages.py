@@ -55,6 +55,10 @@ def plural(count: int, noun: str, many: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else many or noun + 's'}"
 
 
+def byte_size(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 0.99e9 else f"{size / 1e6:.3g} MB"
+
+
 def aligned(rows: Sequence[Sequence[str]], *, to_the_left: bool = False) -> list[str]:
     """A table's lines. Columns after the first are set to the right, as suits numbers."""
     # A cell may be the user's text, and must not reach the terminal as control codes.

@@ -1,6 +1,6 @@
 """The dtype in which a model computes. Its parameters, and so the accumulated gradient, stay fp32."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ _DTYPES = {
     "O1": torch.float16,
     "O2": torch.float16,
 }
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class Precision:
 
 @contextmanager
 def cast_weights(model: nn.Module, dtype: torch.dtype, without: Container[nn.Module] = ()) -> Iterator[None]:
-    """Stand a copy in `dtype` in for each weight but the norms', and those of the modules `without`.
+    """Stand a copy in `dtype` in for each weight but those of the modules `without`. Norms are never narrowed.
 
     The cast is part of the graph, so each micro-batch's gradient is added to the fp32 master's, in fp32.
     """
     places = [
         (module._parameters, name, master)
         for module in model.modules()
-        if not isinstance(module, _NORMS) and module not in without
+        if (dtype == torch.float32 or not isinstance(module, NORMS)) and module not in without
         for name, master in module._parameters.items()
         if master is not None and master.is_floating_point()
     ]
@@ -71,6 +71,12 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, without: Container[nn.Mod
     finally:
         for parameters, name, master in places:
             parameters[name] = master
+
+
+def in_fp32(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the module's `forward` with its weights upcast."""
+    with cast_weights(module, torch.float32):
+        return forward(*args, **kwargs)
 
 
 def computing_type(inputs: Tensor) -> torch.dtype:

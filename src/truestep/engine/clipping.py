@@ -53,14 +53,17 @@ class Clipping:
             else:
                 torch._foreach_mul_(tensors, limit / norm)
 
-    def clip_on_device(self, gradients: Gradients, norms: Tensor) -> None:
-        """The same without reading the norms, at the price of a pass over a gradient that needs no clipping."""
-        if self.mode in ("value", "none"):
+    def clip_on_device(self, gradients: Gradients, norms: Tensor) -> Tensor | None:
+        """Clip without reading the norms. Where one divisor does it, return that for the optimizer to apply."""
+        if self.mode == "norm":
+            return (norms[0] / self.limits[0]).clamp(min=1).float()
+        if self.mode != "factorized":
             self.clip(gradients, [math.inf])
-            return
+            return None
         for tensors, norm, limit in zip(self._grouped(gradients.tensors), norms, self.limits, strict=True):
             if tensors:
                 torch._foreach_mul_(tensors, (limit / norm).clamp(max=1).float())
+        return None
 
     def _grouped(self, tensors: Mapping[str, Tensor]) -> list[list[Tensor]]:
         groups: list[list[Tensor]] = [[] for _ in self.limits]

@@ -1,4 +1,4 @@
-"""Under autocast, each linear layer's weight is cast once for an update, and a frozen one once for the run."""
+"""Under autocast, each of the blocks' matrices is cast once for an update, and a frozen one once for the run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from truestep.lowrank.layer import is_dense
 from truestep.models.architectures import is_router
+from truestep.models.experts import grouped_experts
 from truestep.models.quantized import packing_of
 from truestep.models.runner import Runner
 
@@ -26,6 +27,9 @@ class HalfWeights:
         if runner.chunks_vocabulary and not runner.decoder.weight.requires_grad:
             layers.append(runner.decoder)  # One that trains has its gradient summed in fp32, chunk by chunk.
         self._places = [(layer, name, weight) for layer in layers for name, weight in layer.named_parameters()]
+        for experts, _ in grouped_experts(runner.blocks) if dtype == torch.bfloat16 else ():
+            named = experts.named_parameters(recurse=False)
+            self._places += [(experts, name, weight) for name, weight in named if weight.ndim == 3]
         self._copies = {
             weight: nn.Parameter(weight.detach().to(dtype), weight.requires_grad) for _, _, weight in self._places
         }
@@ -35,7 +39,8 @@ class HalfWeights:
 
     @torch.no_grad()
     def refresh(self, *, frozen: bool) -> None:
-        if weights := list(self._copies if frozen else self._trained):
+        stale = self._copies if frozen else self._trained
+        if weights := [weight for weight in stale if weight.dtype != self._copies[weight].dtype]:
             torch._foreach_copy_([self._copies[weight] for weight in weights], list(weights))
 
     @contextmanager
@@ -47,6 +52,7 @@ class HalfWeights:
         finally:
             for layer, name, weight in self._places:
                 layer._parameters[name] = weight
+                self._copies[weight].grad = None  # A backward pass that failed may have left one.
 
 
 def _pass_on(weight: Tensor, on_gradient: Callable[[Tensor], None], copy: Tensor) -> None:

@@ -77,12 +77,6 @@ def _filler(batch: Any, loss: BatchLoss[Any]) -> MicroBatch:
     return MicroBatch(to_device(single, "cpu"), loss.counts(single), 0, filler=True)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA's allocator raises an error of its own class.
-    phrases = ("out of memory", "can't allocate memory", "not enough memory", "paging file is too small")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(phrase in str(error) for phrase in phrases)
-
-
 def add_up(parts: Iterable[Mapping[str, float]]) -> dict[str, float]:
     total: Counter[str] = Counter()
     for part in parts:

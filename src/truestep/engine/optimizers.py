@@ -1,7 +1,8 @@
-"""The default optimizer and learning-rate schedule."""
+"""The default optimizer and learning-rate schedule, and a step that is taken whole or not at all."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
+from truestep.core.devices import is_out_of_memory
+from truestep.core.errors import RunError
 from truestep.engine.settings import DEFAULT_LR, OptimizerSettings
 
 
@@ -24,6 +27,31 @@ def make_optimizer(settings: OptimizerSettings, parameters: Iterable[nn.Paramete
     kind: Callable[..., Optimizer] = adamw if settings.optimizer == "adamw" else torch.optim.SGD
     lr = DEFAULT_LR if settings.lr is None else settings.lr
     return kind([group for group in groups if group["params"]], lr=lr, fused=True)
+
+
+def allocate_state(optimizer: Optimizer) -> None:
+    """Make fused Adam's moments before its step, which would stop halfway if they did not fit."""
+    is_adam = type(optimizer) in (torch.optim.AdamW, torch.optim.Adam)
+    for group in optimizer.param_groups if is_adam else ():
+        for weight in group["params"] if group["fused"] else ():
+            if weight.grad is not None and not optimizer.state.get(weight):
+                names = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+                step = torch.zeros((), dtype=torch.float32, device=weight.device)
+                optimizer.state[weight] = {"step": step} | {name: torch.zeros_like(weight) for name in names}
+
+
+@contextmanager
+def stepping() -> Iterator[None]:
+    """End the run if memory runs out in here, since some weights may have moved and others not."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "out of memory within the optimizer's step, which cannot be taken again. "
+            "Try LoRA, --strategy zero1 or --strategy fsdp. --resume goes on from the last checkpoint."
+        ) from error
 
 
 def make_scheduler(settings: OptimizerSettings, optimizer: Optimizer, total_steps: int) -> LambdaLR:

@@ -15,18 +15,20 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from truestep.core.callbacks import StepResult
-from truestep.core.devices import download, own_generators, seed_generators
-from truestep.core.errors import RunError
+from truestep.core.devices import download, is_out_of_memory, own_generators, seed_generators
+from truestep.core.errors import OutOfMemory, RunError
 from truestep.core.messages import warn
 from truestep.core.patching import in_mode, wrapped
 from truestep.core.precision import to_fp32
 from truestep.core.state import Gradients, PenaltyTerm
 from truestep.engine.batch_loss import BatchLoss, Limit, count_for
-from truestep.engine.captured import CapturedOptimizer
+from truestep.engine.captured import CapturedPasses
 from truestep.engine.clipping import Clipping
+from truestep.engine.device_step import DeviceStep
 from truestep.engine.fast_path import FastPath, Meddling, fast_path
 from truestep.engine.loss_scale import SHARED, LossScale
-from truestep.engine.micro_batches import GlobalBatch, MicroBatch, Splitter, add_up, is_out_of_memory
+from truestep.engine.micro_batches import GlobalBatch, MicroBatch, Splitter, add_up
+from truestep.engine.optimizers import allocate_state, stepping
 from truestep.engine.running_statistics import RunningStatistics
 from truestep.engine.settings import EngineSettings
 from truestep.engine.used_rows import UsedRows
@@ -43,7 +45,7 @@ class _Totals:
 
     losses: dict[str, Tensor] = field(default_factory=dict)
     peaks: dict[str, Tensor] = field(default_factory=dict)  # With a scale for each loss, its largest gradient element.
-    are_captured: bool = False
+    passes: CapturedPasses | None = None  # If they ran as graphs.
 
 
 class _Numbers(NamedTuple):
@@ -94,7 +96,7 @@ class Updater:
     def training(self, loss: BatchLoss[Any], total_steps: int, meddling: Meddling) -> Iterator[None]:
         """A stretch of updates with one loss, which may take the fast path."""
         self._fast = fast_path(self.strategy, loss, self.settings, total_steps, meddling)
-        if self._fast is None or self._fast.passes is None:  # A graph needs tensors that keep their size.
+        if not self.settings.deterministic:  # Each checkpoint rounds the other rows' decay, and some come by the clock.
             self.used_rows = UsedRows.of(loss.token_table(), self.strategy)
         try:
             yield
@@ -118,7 +120,7 @@ class Updater:
     def start(self, share: Any, loss: BatchLoss[Any]) -> Callable[[], StepResult]:
         """Take the update, and return a function that gives its result. Call each of those once, and in order.
 
-        Where the whole update is recorded, nothing waits for the device until then. A step counts once it is through.
+        Where the device judges the gradient, nothing waits for it until then. A step counts once it is through.
         """
         started = time.perf_counter()
         self.strategy.follow_optimizer()
@@ -142,15 +144,16 @@ class Updater:
 
     def prepare(self, share: Any, loss: BatchLoss[Any]) -> None:
         """Plan and upload the next batch while the device is busy. Only where that needs no other process."""
-        if self._fast is not None and self._fast.passes is not None and self.world.size == 1 and self.scale is None:
+        if (recording := self._fast and self._fast.recording) and self.world.size == 1 and self.scale is None:
             self._planned = batch = self.splitter.plan(share, loss, self.steps)
             with self._computing(), suppress(torch.OutOfMemoryError):  # In its turn, it can make room.
-                self._fast.passes.upload_ahead(batch, self.steps)
+                if recording.suits(batch):
+                    recording.passes.upload_ahead(batch, self.steps)
 
     @property
     def runs_ahead(self) -> bool:
         """Whether `start` returns without waiting for the device."""
-        return self._fast is not None and self._fast.optimizer is not None
+        return self._fast is not None and self._fast.device_step is not None
 
     def fail_if_diverged(self, step: int, at_end: bool = False) -> None:
         streak = self.non_finite_in_a_row
@@ -176,14 +179,18 @@ class Updater:
         """`run` on each micro-batch that `split` gives. After a lack of memory, evaluations go on in smaller ones."""
         while True:
             limit = self.splitter.limit._replace(share=min(self.splitter.limit.share, self._evaluation_share))
-            with self.evaluating():
-                micro_batches = split(limit)
-                try:
+            micro_batches = []
+            try:
+                with self.evaluating():
+                    micro_batches = split(limit)
                     return self.strategy.infer(micro_batches, run, filler)
-                except (RuntimeError, MemoryError) as error:
-                    if not is_out_of_memory(error):
-                        raise
-            if self.strategy.lockstep or len(micro_batches) == len(split(Limit(1))):
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if self._fast is not None and self._fast.drop_graphs():
+                warn("out of memory in evaluation; running it again without CUDA graphs.")
+                continue
+            if self.strategy.lockstep or len(micro_batches) in (0, len(split(Limit(1)))):
                 raise RunError("out of memory in evaluation. Give a smaller --micro-batch-size or --max-length.")
             self._evaluation_share = limit.share / 2
             warn("out of memory in evaluation; running it again in smaller micro-batches.")
@@ -200,18 +207,28 @@ class Updater:
     def _step(self, batch: GlobalBatch, loss: BatchLoss[Any]) -> Callable[[], _Numbers]:
         self._statistics.remember()
         self.strategy.discard()
+        reads: list[Callable[[], _Numbers]] = []
+        # Past the backward pass processes talk, so one that is not alone cannot start over.
+        while not self._fits(lambda: reads.append(self._try_step(batch, loss)), alone=self.world.size == 1):
+            self._discard()
+            self._make_room(batch, loss)
+        return reads[0]
+
+    def _try_step(self, batch: GlobalBatch, loss: BatchLoss[Any]) -> Callable[[], _Numbers]:
         totals, fast = self._accumulate(batch, loss), self._fast
         # A loss scale and other processes need the host's verdict on this update before the next begins.
-        needs_host = self.scale is not None or self.world.size > 1 or self.penalties
-        if fast and totals.are_captured and not needs_host and CapturedOptimizer.takes(self.strategy.optimizer):
-            names, read = list(totals.losses), download(fast.step_optimizer(self.clipping))
+        needs_host = self.scale is not None or self.world.size > 1 or self.strategy.lockstep or self.penalties
+        if fast and self.world.device.type == "cuda" and not needs_host and DeviceStep.takes(self.strategy.optimizer):
+            names = list(totals.losses)
+            read = download(fast.step_on_device(self.clipping, list(totals.losses.values()), totals.passes))
             self.strategy.discard()
             return lambda: _Numbers.of(names, read())
         measured = self._find_gradient(batch, loss, totals)
         # Check before clipping: clipping by value would turn inf into the limit and hide the overflow.
         if measured.numbers.finite:
-            self.clipping.clip(measured.gradients, measured.numbers.norms)
-            self.strategy.apply()
+            with stepping():
+                self.clipping.clip(measured.gradients, measured.numbers.norms)
+                self.strategy.apply()
         numbers = measured.numbers  # The gradients must not live on with it.
         return lambda: numbers
 
@@ -241,7 +258,8 @@ class Updater:
 
     def _leave_fast_path(self) -> None:
         if self._fast is not None:
-            self.compiled, self._fast.runner.compiler = self._fast.describe(), None
+            self.compiled = self._fast.describe()
+            self._fast.close()
         self._fast = self._planned = None
 
     def _find_gradient(self, batch: GlobalBatch, loss: BatchLoss[Any], totals: _Totals) -> _Measured:
@@ -263,22 +281,25 @@ class Updater:
         return measured
 
     def _accumulate(self, batch: GlobalBatch, loss: BatchLoss[Any]) -> _Totals:
-        """Nor does it depend on the split, so after a lack of memory the same batch runs again in smaller parts."""
+        """Accumulate the gradient. When memory runs out, retry with less of it, since the split changes nothing."""
         while True:
             totals, second_pass = _Totals(), self._first_pass(batch, loss)
             run = partial(self._run_micro_batches, batch, second_pass or loss, totals)
-            if second_pass is not None and self._fits_in_memory(run, batch, loss):
+            if second_pass is not None and self._all_fit(run, batch, loss):
                 return totals
             self._discard()
 
     def _run_micro_batches(self, batch: GlobalBatch, loss: BatchLoss[Any], totals: _Totals) -> None:
         fast, micro_loss, scale = self._fast, partial(self._micro_loss, loss, batch.totals), self._gradient_scale
+        if fast is not None:
+            totals.passes = fast.passes_for(batch, self.steps, scale, partial(micro_loss, _Totals()))
         with self._cast_weights():
-            is_proved = fast is not None and fast.prove(batch, self.steps, scale, partial(micro_loss, _Totals()))
-            if not (fast and fast.passes and is_proved and batch.micro_batches) or fast.prefers_sharing(batch):
+            if totals.passes:
+                totals.losses = totals.passes.accumulate(batch, scale, self.steps)
+            else:
                 self.strategy.accumulate(batch.micro_batches, partial(micro_loss, totals), batch.filler)
-                return
-            totals.losses, totals.are_captured = fast.passes.accumulate(batch, scale, self.steps), True
+        if not self.strategy.lockstep:
+            allocate_state(self.strategy.optimizer)
 
     def _first_pass(self, batch: GlobalBatch, loss: BatchLoss[Any]) -> BatchLoss[Any] | None:
         """The loss with what the whole batch shares, if it needs that. None if memory ran out."""
@@ -295,7 +316,7 @@ class Updater:
             with torch.no_grad(), self._cast_weights():
                 own.extend(self.strategy.infer(batch.micro_batches, gather, batch.filler))
 
-        if not self._fits_in_memory(run, batch, loss):
+        if not self._all_fit(run, batch, loss):
             return None
         self._statistics.restore()
         if self.world.size > 1:
@@ -303,38 +324,45 @@ class Updater:
             own = tree_map_only(Tensor, lambda tensor: tensor.to(self.world.device), [*chain.from_iterable(parts)])
         return loss.given(own)
 
-    def _fits_in_memory(self, run: Callable[[], None], batch: GlobalBatch, loss: BatchLoss[Any]) -> bool:
-        """If not, room is made for the next try."""
-        fits = True
+    def _fits(self, run: Callable[[], None], *, alone: bool) -> bool:
+        """Call `run`, and return whether the memory was enough. A process that does not work `alone` stops if not."""
         try:
             run()
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if isinstance(error, RunError) or not is_out_of_memory(error):
                 raise
-            if self.strategy.lockstep:
+            if not alone:
                 raise RunError(
                     f"out of memory at step {self.steps + 1}, and under {self.strategy.name} one process cannot start "
                     "over alone. Continue with --resume and a smaller --micro-batch-size, or --gradient-checkpointing."
                 ) from error
-            fits = False
+            return False
+        return True
+
+    def _all_fit(self, run: Callable[[], None], batch: GlobalBatch, loss: BatchLoss[Any]) -> bool:
+        """Run passes over the micro-batches, and make room for the next try if they did not fit."""
+        fits = self._fits(run, alone=not self.strategy.lockstep)
         # A new split may draw new masks, and then what the first pass gathered is stale on every process.
         all_fit = all(self.world.gather(fits)) if loss.couples_examples else fits
         if not fits:  # Out here, where the error's traceback has let go of the activations.
-            warn(f"out of memory at step {self.steps + 1}; running it again {self._make_room(batch, loss)}.")
+            self._make_room(batch, loss)
         return all_fit
 
-    def _make_room(self, batch: GlobalBatch, loss: BatchLoss[Any]) -> str:
-        """From here on. Returns how."""
+    def _make_room(self, batch: GlobalBatch, loss: BatchLoss[Any]) -> None:
+        """Lower memory use for the rest of the run, and say how."""
         if self._fast is not None and self._fast.drop_graphs():
-            return "without CUDA graphs"
-        if self.splitter.split_smaller(batch, loss, self.steps):
-            return f"in {len(batch.micro_batches)} micro-batches"
-        if loss.start_recomputing():
-            return "with gradient checkpointing"
-        raise RunError(
-            f"out of memory at step {self.steps + 1}, with one example at a time and gradient checkpointing. "
-            "Try a shorter --max-length, LoRA, --quantize nf4 or --strategy fsdp."
-        )
+            how = "without CUDA graphs"
+        elif self.splitter.split_smaller(batch, loss, self.steps):
+            how = f"in {len(batch.micro_batches)} micro-batches"
+        elif loss.start_recomputing():
+            how = "with gradient checkpointing"
+        else:
+            self._discard()
+            raise OutOfMemory(
+                f"out of memory at step {self.steps + 1}, with one example at a time and gradient checkpointing. "
+                "Try a shorter --max-length, LoRA, --quantize nf4 or --strategy fsdp."
+            )
+        warn(f"out of memory at step {self.steps + 1}; running it again {how}.")
 
     def _micro_loss(
         self, loss: BatchLoss[Any], counts: Mapping[str, float], totals: _Totals, micro: MicroBatch

@@ -37,6 +37,8 @@ class UsedRows:
         """None where the other rows would not simply decay, as when a head shares them."""
         if table is None or strategy.lockstep or table.weight.numel() < FEWEST_WEIGHTS or table.max_norm:
             return None
+        if table.weight.is_cuda:  # It would save a millisecond or two, and cost waits for the host and the graphs.
+            return None
         names = [
             name for name, weight in strategy.model.named_parameters(remove_duplicate=False) if weight is table.weight
         ]

@@ -5,7 +5,7 @@ call the stock module. So a model that truestep holds still serves other callers
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,3 +38,9 @@ def calling(inputs: Any) -> Iterator[Call]:
         yield current.call
     finally:
         current.call = outer
+
+
+def within_call(inputs: Any, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a block for this micro-batch. It runs again in the backward pass, when another may be current."""
+    with calling(inputs):
+        return block(*args, **kwargs)

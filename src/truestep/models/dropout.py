@@ -8,7 +8,7 @@ and one multiplication and one comparison give the same mask on every device.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from truestep.core.devices import upload
 from truestep.core.keys import Keys, derive, mix
 from truestep.core.patching import assigned
 
@@ -30,7 +31,7 @@ def token_keys(keys: Keys) -> NDArray[np.int32]:
 
 def columns_for(site: int, width: int, device: torch.device) -> Tensor:
     """A site's table. A longer one starts with the shorter one, so no mask depends on the widest input."""
-    return torch.from_numpy(to_int32(mix(np.array([site]).view(np.uint64), np.arange(width)))).to(device)
+    return upload(to_int32(mix(np.array([site]).view(np.uint64), np.arange(width))), device)
 
 
 def attention_columns(site: Sequence[int], heads: int, length: int, device: torch.device) -> Tensor:
@@ -41,7 +42,7 @@ def attention_columns(site: Sequence[int], heads: int, length: int, device: torc
     return wide[:size].view(length, parts, heads)[:, part].T.contiguous().unsqueeze(1)
 
 
-_cached_columns = lru_cache(maxsize=1024)(columns_for)
+_cached_columns = cache(columns_for)  # None is ever dropped, since a CUDA graph may read it.
 
 
 class Site:
@@ -74,9 +75,14 @@ class Site:
         return int(derive(self.seed, "site", name).view(np.int64)[0])
 
 
+def threshold_for(rate: float) -> int:
+    """Return the lowest product of a key and a column that is kept."""
+    return min(int(rate * 2**32), 2**32 - 1) - 2**31
+
+
 def drop(values: Tensor, rate: float, keys: Tensor, columns: Tensor) -> Tensor:
     """`keys * columns` broadcasts to the shape of `values`."""
-    kept = keys * columns >= min(int(rate * 2**32), 2**32 - 1) - 2**31
+    kept = keys * columns >= threshold_for(rate)
     # Despite its name this is mask-and-scale: one differentiable kernel, which saves the mask as bytes.
     return torch.ops.aten.native_dropout_backward(
         values, kept.reshape(values.shape), 1 / (1 - rate) if rate < 1 else 0.0

@@ -22,7 +22,8 @@ from truestep.core.patching import in_mode, wrap
 from truestep.core.precision import computing_type
 from truestep.core.weights import HALF, is_stored, widen
 from truestep.lowrank.layer import is_dense
-from truestep.models.architectures import find_blocks, tower_weights
+from truestep.models.architectures import find_blocks, is_router, tower_weights
+from truestep.models.call import current, within_call
 from truestep.models.probe import abridged, plain_input
 from truestep.models.quantized import Packing, is_quantized, packing_of
 from truestep.models.slabs import product, slabs
@@ -32,7 +33,8 @@ def keep_narrow(model: Any) -> None:
     """Let the large matrices stay as they are, and widen the rest."""
     tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
     large = {weight for module in (*find_blocks(model), *tables) for weight in module.parameters() if weight.ndim > 1}
-    kept = large | set(tower_weights(model))
+    routers = (module for name, module in model.named_modules() if is_router(name) and not is_dense(module))
+    kept = large.difference(*(router.parameters(recurse=False) for router in routers)) | set(tower_weights(model))
     widen(tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in kept)
     holders = [module for module in model.modules() if packing_of(module) or _narrow(module)]
     for module in holders:
@@ -61,10 +63,12 @@ def _dense(layer: Any, stock: Callable[[Tensor], Tensor], inputs: Tensor) -> Ten
     if packing is None and layer.weight.dtype in (dtype, torch.float32):
         return stock(inputs)
     bias = None if layer.bias is None else layer.bias.to(dtype)
-    rows = _Product.apply(
-        inputs.flatten(0, -2).to(dtype), layer.weight, bias, packing, not isinstance(layer, nn.Linear)
-    )
-    return rows.unflatten(0, inputs.shape[:-1])
+    rows, transposed = inputs.flatten(0, -2).to(dtype), not isinstance(layer, nn.Linear)
+    if packing is None:
+        rows = _Product.apply(rows, layer.weight, bias, transposed)
+    else:
+        rows = _packed_product(rows, layer.weight, bias, packing.handle, transposed, packing.shape[transposed], False)
+    return rows if inputs.ndim == 2 else rows.unflatten(0, inputs.shape[:-1])  # Adding to a view costs a copy.
 
 
 def _rows(table: nn.Module, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -80,7 +84,10 @@ def _whole(module: nn.Module, stock: Callable[..., Any], *args: Any, **kwargs: A
 
     if not _narrow(module):
         return stock(*args, **kwargs)
-    return checkpoint(run, *args, use_reentrant=False, **kwargs) if torch.is_grad_enabled() else run(*args, **kwargs)
+    if not torch.is_grad_enabled():
+        return run(*args, **kwargs)
+    again = run if current.call is None else partial(within_call, current.call.inputs, run)
+    return checkpoint(again, *args, use_reentrant=False, **kwargs)
 
 
 @contextmanager
@@ -97,30 +104,54 @@ class _Product(torch.autograd.Function):
     """`transposed` is for GPT-2's layer, whose weight is [inputs, outputs]."""
 
     @staticmethod
-    def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, packing: Packing | None, transposed: bool
-    ) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(weight)
-        ctx.packing, ctx.transposed = packing, transposed
-        matrix = _matrix(weight, packing, transposed)
-        parts = [
-            linear(inputs, slab, None if bias is None else bias[rows]) for rows, slab in slabs(matrix, inputs.dtype)
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        ctx.transposed = transposed
+        return _linear(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, ...]:
-        for_inputs, for_weight, for_bias, *_ = ctx.needs_input_grad
+        for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
         assert not for_weight, "a weight is widened before it trains"
         (weight,) = ctx.saved_tensors
-        gradient = product(errors, _matrix(weight, ctx.packing, ctx.transposed)) if for_inputs else None
-        return gradient, None, errors.sum(0) if for_bias else None, None, None
+        gradient = product(errors, weight.T if ctx.transposed else weight) if for_inputs else None
+        return gradient, None, errors.sum(0) if for_bias else None, None
 
 
-def _matrix(weight: Tensor, packing: Packing | None, transposed: bool) -> Tensor:
-    matrix = weight if packing is None else packing.unpack(weight)
-    return matrix.T if transposed else matrix
+def _linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    parts = [linear(inputs, slab, None if bias is None else bias[rows]) for rows, slab in slabs(matrix, inputs.dtype)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+@torch.library.custom_op("truestep::packed_product", mutates_args=())
+def _packed_product(
+    rows: Tensor, packed: Tensor, bias: Tensor | None, handle: Tensor, transposed: bool, width: int, backward: bool
+) -> Tensor:
+    """Unpack a 4-bit weight and multiply by it. As one operator, no compiler looks inside or keeps the matrix."""
+    matrix = Packing.of(handle).unpack(packed)
+    matrix = matrix.T if transposed else matrix
+    return product(rows, matrix) if backward else _linear(rows, matrix, bias)
+
+
+@_packed_product.register_fake
+def _(rows: Tensor, packed: Tensor, bias: Any, handle: Tensor, transposed: bool, width: int, backward: bool) -> Tensor:
+    return rows.new_empty(rows.shape[0], width)
+
+
+def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, packed, _, handle, ctx.transposed, *_ = inputs
+    ctx.save_for_backward(packed, handle)
+    ctx.width = rows.shape[1]
+
+
+def _packed_backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, ...]:
+    (packed, handle), (for_rows, _, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    gradient = _packed_product(errors, packed, None, handle, ctx.transposed, ctx.width, True) if for_rows else None
+    return gradient, None, errors.sum(0) if for_bias else None, None, None, None, None
+
+
+_packed_product.register_autograd(_packed_backward, setup_context=_save_packed)
 
 
 def _fault(model: Any) -> str | None:

@@ -28,6 +28,10 @@ class PaddedBatch(NamedTuple):
     outputs: tuple[str, ...]
     layout: Layout
 
+    def lengths_by_token(self) -> np.ndarray:
+        """Return the length of each place's sequence, on the host."""
+        return np.broadcast_to(self.layout.lengths[:, None], self.input_ids.shape)
+
 
 class PaddedRunner(Runner):
     """Dropout modules are keyed. Other dropout draws from a generator that the engine seeds for each micro-batch."""

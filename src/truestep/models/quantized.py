@@ -6,11 +6,11 @@ bitsandbytes' own layer is not used: on some CPUs one evaluation repacks it for 
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -39,15 +39,19 @@ def _library() -> Any:
         sys.modules.update({"kernels": kernels} if kernels else {})
 
 
-@dataclass(frozen=True, eq=False)
 class Packing:
     """The scales that turn a layer's bytes into its weight."""
 
-    state: Any
+    _by_handle: ClassVar[MutableMapping[int, "Packing"]] = WeakValueDictionary()
 
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size(self.state.shape)
+    def __init__(self, state: Any) -> None:
+        self.state, self.shape = state, tuple(state.shape)
+        self.handle = torch.tensor(id(self), device="cpu")  # An operator takes tensors, and no objects.
+        self._by_handle[id(self)] = self
+
+    @classmethod
+    def of(cls, handle: Tensor) -> "Packing":
+        return cls._by_handle[int(handle)]
 
     def unpack(self, packed: Tensor) -> Tensor:
         """In the type that the weight had, which is what bitsandbytes gives for it anywhere."""
@@ -60,7 +64,7 @@ class Packing:
 
 
 def packing_of(layer: nn.Module) -> Packing | None:
-    return vars(layer).get("packing")
+    return getattr(layer, "packing", None)
 
 
 def is_quantized(model: nn.Module) -> bool:

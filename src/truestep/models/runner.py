@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,14 +19,16 @@ from truestep.core.forward import Outputs, Request
 from truestep.core.keys import derive
 from truestep.core.patching import Wrapper, assigned, in_mode, wrapped
 from truestep.models.architectures import find_blocks
-from truestep.models.call import calling, current
+from truestep.models.budget import BlockSize, Room, token_budget
+from truestep.models.call import calling, current, within_call
 from truestep.models.compiler import BlockCompiler
 from truestep.models.dropout import Site, token_keys
+from truestep.models.experts import grouped_experts
 from truestep.models.layout import Layout
+from truestep.models.norms import leaner_norms
+from truestep.models.rotary import rotary_wrappers
 from truestep.models.vocabulary import LogitTransform, chunked_cross_entropy
 
-_BYTES_PER_ACTIVATION = 80  # What a block keeps for the backward pass, per token and unit of width, in fp32.
-_CPU_TOKENS = 1024  # Matrix products are near their peak rate from here on; more would only take memory.
 _LOGITS = Request()
 
 
@@ -48,7 +50,7 @@ class Runner(ABC):
         recompute: bool = False,
         deterministic: bool = False,
     ) -> None:
-        self.model, self.seed, self.deterministic = model, seed, deterministic
+        self.model, self.seed = model, seed
         self.blocks = find_blocks(model)
         # transformers would run a block again without its micro-batch, so we do that in its place.
         self._self_checkpointing = [block for block in self.blocks if getattr(block, "gradient_checkpointing", False)]
@@ -60,11 +62,8 @@ class Runner(ABC):
         self.device: torch.device = device or model.device
         self.alone_on_cpu = False  # Libraries that shard or reduce gradients take dense ones only.
         self.padding: int | None = getattr(model.config.get_text_config(), "pad_token_id", None)
-        # Weights, a half-precision copy, and for those that train a gradient and AdamW's two moments.
-        self._training_bytes = sum(
-            weight.numel() * 18 if weight.requires_grad else weight.nbytes * (1.5 if weight.itemsize == 4 else 1)
-            for weight in model.parameters()
-        )
+        self.block_size = BlockSize.of(self.blocks, model.config.get_text_config())
+        self.room = Room(sum(weight.nbytes for weight in model.parameters()))  # A run puts in what training holds.
         self.logit_transform = LogitTransform.of(model.config.get_text_config())
         in_block = {module: name for block in self.blocks for name, module in block.named_modules()}
         self.sites = {
@@ -72,6 +71,11 @@ class Runner(ABC):
             for name, module in model.named_modules()
             if isinstance(module, nn.Dropout) or (module in in_block and hasattr(module, "is_causal"))
         }
+        # Found before a strategy shards the weights.
+        self._leaner = [
+            *grouped_experts(self.blocks),
+            *(leaner_norms(self.blocks) if self.device.type == "cuda" else ()),
+        ]
         self.compiler: BlockCompiler | None = None
         self._installation: ExitStack | None = None
 
@@ -172,20 +176,16 @@ class Runner(ABC):
         """Whether some dropout comes from torch's generator, and not from the keys."""
         return True
 
-    @cached_property
+    @property
     def token_budget(self) -> int:
-        """The most tokens in a micro-batch. It depends on the device's size, not its load, so that runs repeat."""
-        config = self.model.config.get_text_config()
-        width, depth = getattr(config, "hidden_size", 768), max(1, len(self.blocks))
-        if self.device.type != "cuda":
-            return max(_CPU_TOKENS, _CPU_TOKENS * 768 * 6 // (width * depth) // 4)
-        room = (torch.cuda.get_device_properties(self.device).total_memory - self._training_bytes) / 2
-        kept_blocks = 2 if self.recompute else depth
-        return int(np.clip(room / (_BYTES_PER_ACTIVATION * width * kept_blocks), _CPU_TOKENS, 2**16))
+        """The most tokens in a micro-batch."""
+        return token_budget(self.block_size, len(self.blocks) or 1, self.device, self.room, recompute=self.recompute)
 
     def wrappers(self) -> Iterator[tuple[nn.Module, Wrapper]]:
         """A module's later wrappers go around its earlier ones."""
         yield from ((table, partial(self._embed, table)) for table in self.word_tables())
+        yield from self._leaner
+        yield from rotary_wrappers(self.model)
         if self.decoder is not None:
             yield self.decoder, self._decode
         for block in dict.fromkeys(self.blocks):
@@ -235,7 +235,9 @@ class Runner(ABC):
         call.uses[f"block {place}"] = repeats + 1
         if repeats:  # As in ALBERT, whose layers are one block. Each needs masks of its own.
             inputs = inputs._replace(keys=inputs.keys * int(token_keys(derive("repeat", repeats))[0]))
-        run = partial(_within_call, inputs, stock if self.compiler is None else partial(self.compiler, stock))
+        if self.compiler is not None:
+            stock = self.compiler.choose(self.blocks[place], stock, inputs, args, kwargs)
+        run = partial(within_call, inputs, stock)
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=self._keeps_generator, **kwargs)
         return run(*args, **kwargs)
@@ -258,12 +260,6 @@ def without_hub_kernels(model: Any) -> Iterator[None]:
             model.set_use_kernels(False)
             stack.callback(model.set_use_kernels, True)
         yield
-
-
-def _within_call(inputs: Any, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A block runs again in the backward pass, when another micro-batch may have been current since."""
-    with calling(inputs):
-        return block(*args, **kwargs)
 
 
 def _rows_of(states: Tensor | None, inputs: Any) -> Tensor:

@@ -135,12 +135,17 @@ def _in_chunks(
         losses.append(-picked.squeeze(axis) * counted)
         if not (for_hidden or for_weight or for_bias):
             continue
-        errors = log_probabilities.exp_().scatter_(axis, wanted.unsqueeze(axis), picked.expm1()).movedim(axis, 1)
+        # A GPU rounds as it stores, which saves a pass if nothing else needs them in fp32.
+        rounds_now = device == "cuda" and dtype != wide and bounded is None and not for_bias
+        errors = torch.empty_like(log_probabilities, dtype=dtype) if rounds_now else log_probabilities
+        torch.exp(log_probabilities, out=errors).scatter_(axis, wanted.unsqueeze(axis), picked.expm1().to(errors.dtype))
+        errors = errors.movedim(axis, 1)
         if bounded is not None:
             errors *= bounded.square_().neg_().add_(1).movedim(axis, 1)
         # Ignored rows are masked on the narrow side of each product.
         if for_bias:
-            column_sums = errors.T.mv(counted.to(wide))
+            with torch.autocast(device, enabled=False):  # CUDA's would sum in half precision.
+                column_sums = errors.T.mv(counted.to(wide))
             bias_gradient = column_sums if bias_gradient is None else bias_gradient.add_(column_sums)
         errors = errors.to(dtype)
         if for_hidden:

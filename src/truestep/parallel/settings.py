@@ -17,7 +17,7 @@ class HardwareSettings(Settings):
         None, "Examples in one forward pass. Chosen by a token budget if not given.", at_least=1
     )
     gradient_checkpointing: bool = setting(False, "Recompute each block in the backward pass, to save memory.")
-    deterministic: bool = setting(False, "On a GPU, use keyed attention dropout and deterministic kernels only.")
+    deterministic: bool = setting(False, "Use only kernels that give the same bits in every run.")
     compile: Literal["auto", "on", "off"] = setting(
         "auto", "Compile the blocks and, on a GPU, record the update as CUDA graphs. auto does so where it pays."
     )

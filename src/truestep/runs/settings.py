@@ -15,7 +15,9 @@ class RunSettings(Settings):
         None, "The run folder. Named from the model, task, method and seed if not given.", metavar="DIR"
     )
     eval_every: int | None = setting(None, "Steps between evaluations; each epoch if not given.", at_least=1)
-    save_every: int | None = setting(None, "Steps between checkpoints; each epoch if not given.", at_least=1)
+    save_every: int | None = setting(
+        None, "Steps between checkpoints; each epoch and every 15 minutes if not given.", at_least=1
+    )
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints stay, beside the best.", at_least=1)
     metric: str | None = setting(None, "The metric that picks the best model. The task's own if not given.")
     patience: int | None = setting(None, "Stop after this many evaluations without a new best.", at_least=1)

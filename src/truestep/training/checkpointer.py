@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from truestep.core.devices import download_all
 from truestep.core.errors import RunError
 from truestep.core.messages import warn
 from truestep.engine.engine import Engine
@@ -51,11 +52,18 @@ class DiskCheckpointer:
     def save(self, progress: dict[str, Any], *, is_best: bool) -> None:
         """Start to write a checkpoint. It counts once `finish` has returned it."""
         step, state = self.engine.steps, self.engine.strategy.state()
-        if self.in_background:
-            state = {key: shard._replace(values=shard.values.to("cpu", copy=True)) for key, shard in state.items()}
+        tensors = [shard.values for shard in state.values()]
+        on_host = download_all(tensors) if self.in_background else lambda: tensors
+
+        def write() -> str:
+            shards = {
+                key: shard._replace(values=one) for (key, shard), one in zip(state.items(), on_host(), strict=True)
+            }
+            return self.checkpoints.write_part(step, self.world.rank, shards)
+
         self.world.on_main(self.checkpoints.begin)
         writer = ThreadPoolExecutor(1)
-        checksum = writer.submit(self.checkpoints.write_part, step, self.world.rank, state)
+        checksum = writer.submit(write)
         self._pending = step, checksum, self.engine.updater.state_dict() | progress
         writer.shutdown(wait=not self.in_background)
 

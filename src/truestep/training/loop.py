@@ -1,5 +1,6 @@
 """The one loop. Fine-tuning, pretraining, recovery, `Trainer` and `Finetuner` differ only in their `RunSpec`."""
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -8,13 +9,14 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from truestep.core.callbacks import Callback, RunState
-from truestep.core.errors import InputError, RunError
+from truestep.core.callbacks import Callback, RunState, StepResult
+from truestep.core.errors import InputError, OutOfMemory, RunError
 from truestep.core.messages import plural, say, warn
 from truestep.core.patching import assigned, in_mode
 from truestep.core.settings import flag
 from truestep.data.plan import BatchPlan
 from truestep.engine.engine import Engine
+from truestep.engine.example_loss import ExampleLoss
 from truestep.engine.optimizers import make_scheduler
 from truestep.runs.folder import RunFolder
 from truestep.runs.log import MetricsLog
@@ -22,7 +24,9 @@ from truestep.runs.reports.progress import ProgressDisplay
 from truestep.runs.reports.trackers import tracker
 from truestep.training.allocator import freed_memory_kept
 from truestep.training.checkpointer import DiskCheckpointer, MemoryCheckpointer
+from truestep.training.disk import SaveClock, Space
 from truestep.training.fingerprint import identity_of
+from truestep.training.memory import plan_memory
 from truestep.training.prefetch import Prefetcher
 from truestep.training.selection import Scores, Selection, log_line
 from truestep.training.signals import Interruption, exit_for
@@ -59,6 +63,8 @@ class Loop:
             raise InputError(
                 "the scheduler steps after every update and sees no metric, which ReduceLROnPlateau needs."
             )
+        if isinstance(spec.loss, ExampleLoss) and total:
+            plan_memory(engine, spec.loss.runner, settings, int(max(getattr(spec.train, "lengths", [0]))))
         self.scheduler = scheduler or make_scheduler(settings, engine.optimizer, total)
         self.folder = None if settings.out is None else RunFolder(settings.out)
         # A saved config must be safe to run again: it neither overwrites nor stops short.
@@ -80,6 +86,9 @@ class Loop:
         self._has_own_callbacks = bool(callbacks)
         self._has_meddlers = bool(callbacks) and spec.in_place  # They can reach the model.
         self._begun = False
+        self._clock: SaveClock | None = None
+        self._save_is_due = False  # By the clock of any process.
+        self._saved_step = 0
 
     @property
     def finished(self) -> bool:
@@ -144,26 +153,39 @@ class Loop:
 
     def _updates(self, batches: Prefetcher[Any]) -> Iterator[int]:
         """Yields when the updates so far have been reported: the signal that any process has received, or 0."""
-        updater, loss, unread = self.engine.updater, self.spec.loss, []
+        updater, loss = self.engine.updater, self.spec.loss
+        unread: list[Callable[[], StepResult]] = []
         for batch in batches:
+            try:
+                with self.timing("training"):
+                    unread.append(updater.start(batch, loss))
+            except OutOfMemory:
+                self._report(unread, leaving=0)
+                # The updates so far are sound. Other processes, which may not have failed, could not join this save.
+                if self.world.size == 1 and self.state.step > self._saved_step:
+                    self._save(is_best=False)
+                raise
             with self.timing("training"):
-                unread.append(updater.start(batch, loss))
                 self._advance_schedule(1)
                 if (upcoming := batches.peek()) is not None:
                     updater.prepare(upcoming, loss)
             # Where nothing depends on a result, it is read once the next update is under way.
             can_wait = updater.runs_ahead and upcoming is not None and not self._is_awaited(updater.steps)
-            while len(unread) > can_wait:
-                with self.timing("training"):
-                    update = unread.pop(0)()
-                self.state.step = update.step
-                if self._has_meddlers:
-                    updater.restore_tables(moments=False)
-                self._notify("on_update", update)
-                updater.fail_if_diverged(update.step)
+            self._report(unread, leaving=int(can_wait))
             self._finish_saving(wait=False)
             if not can_wait:
                 yield self._agree()
+
+    def _report(self, unread: list[Callable[[], StepResult]], leaving: int) -> None:
+        """Read the results of all but the latest updates, and pass them to the callbacks."""
+        while len(unread) > leaving:
+            with self.timing("training"):
+                update = unread.pop(0)()
+            self.state.step = update.step
+            if self._has_meddlers:
+                self.engine.updater.restore_tables(moments=False)
+            self._notify("on_update", update)
+            self.engine.updater.fail_if_diverged(update.step)
 
     def _is_awaited(self, step: int) -> bool:
         return (
@@ -171,7 +193,11 @@ class Loop:
             or bool(self._interruption.signal)
             or self._evaluates_at(step)
             or self._saves_at(step)
+            or self._clock_says_save()
         )
+
+    def _clock_says_save(self) -> bool:
+        return self._clock is not None and self._clock.is_due(self.seconds["saving"])
 
     def _evaluates_at(self, step: int) -> bool:
         return self.finished or step % (self.settings.eval_every or self.state.steps_per_epoch) == 0
@@ -189,13 +215,16 @@ class Loop:
                 self._save(is_best=False)
             raise
         is_best = self.settings.select == "best" and self.selection.best() == self.state.step
-        if pausing or is_best or self._saves_at(self.state.step):
+        if pausing or is_best or self._save_is_due or self._saves_at(self.state.step):
             self._save(is_best=is_best)
             self._finish_saving(wait=pausing)
 
     def _save(self, *, is_best: bool) -> None:
         progress = {"evaluations": list(self.selection.evaluations.items()), "stopped": self.state.stop_requested}
         self._finish_saving(wait=True)
+        self._saved_step, self._save_is_due = self.state.step, False
+        if self._clock is not None:
+            self._clock.restart(self.seconds["saving"])
         with self.timing("saving"):
             self.engine.updater.restore_tables()
             self.checkpointer.save(progress | {"seconds": dict(self.seconds)}, is_best=is_best)
@@ -239,6 +268,8 @@ class Loop:
     def _begin(self, folder: RunFolder) -> None:
         config = self.state.settings
         identity = identity_of(config, self.spec.contents(self.engine))
+        space = Space.of(self.spec, self.engine)
+        self.world.on_main(lambda: self._require_space(folder, space))
         self.world.on_main(lambda: folder.claim(self.settings, config, self.spec.derived, identity))
         self.earlier_result = self.world.on_main(folder.result)
         if self.earlier_result is not None:
@@ -253,6 +284,18 @@ class Loop:
             self._advance_schedule(self.state.step)
             say(f"Resuming from step {self.state.step} of {self.state.total_steps}.")
         self.world.on_main(lambda: self.log.rewind(self.state.step))
+        self._saved_step = self.state.step
+        if self.settings.save_every is None and self.world.is_main:
+            self._clock = SaveClock(folder.path, space)
+            self._clock.restart(self.seconds["saving"])
+
+    def _require_space(self, folder: RunFolder, space: Space) -> None:
+        settings, state = self.settings, self.state
+        if not settings.resume or folder.result() is None:
+            keeps_best = settings.select == "best" and self.evaluate is not None
+            periods = [settings.save_every, *([settings.eval_every] if keeps_best else [])]
+            saves = max(math.ceil(state.total_steps / (period or state.steps_per_epoch)) for period in periods)
+            space.require(folder, settings.keep_checkpoints + keeps_best, saves)
 
     def _advance_schedule(self, steps: int) -> None:
         with warnings.catch_warnings():
@@ -262,8 +305,9 @@ class Loop:
                 self.scheduler.step()
 
     def _agree(self) -> int:
-        stops, signals = zip(*self.world.gather((self.state.stop_requested, self._interruption.signal)), strict=True)
-        self.state.stop_requested = any(stops)
+        own = self.state.stop_requested, self._clock_says_save(), self._interruption.signal
+        stops, saves, signals = zip(*self.world.gather(own), strict=True)
+        self.state.stop_requested, self._save_is_due = any(stops), any(saves)
         return max(signals)
 
     def _say_stopped(self) -> None:

@@ -9,9 +9,14 @@ import psutil
 import torch
 from torch import nn
 
-from truestep.core.messages import say, warn
+from truestep.core.errors import InputError
+from truestep.core.messages import byte_size, say, warn
+from truestep.core.precision import Precision
+from truestep.engine.engine import Engine
 from truestep.models.architectures import find_blocks
+from truestep.models.budget import Room
 from truestep.models.quantized import logical_sizes
+from truestep.models.runner import Runner
 from truestep.parallel.launchers import current_place
 from truestep.training.settings import TaskRunSettings
 
@@ -72,7 +77,7 @@ class Size:
         )
 
 
-def estimate(size: Size, settings: TaskRunSettings, processes: int) -> Memory:
+def estimate(size: Size, settings: TaskRunSettings, processes: int, device: torch.device) -> Memory:
     stages, tensor_parts = settings.pipeline_stages, settings.tensor_parallel
     parts = size.blocks.share(stages * tensor_parts), size.rest.share(2 if stages > 1 and size.has_two_ends else 1)
     is_deepspeed = settings.strategy == "deepspeed"
@@ -86,20 +91,63 @@ def estimate(size: Size, settings: TaskRunSettings, processes: int) -> Memory:
         else {"zero1": 1, "zero2": 2, "fsdp": 3}.get(settings.strategy or "", 0)
     )
     replicas = processes // (stages * tensor_parts)
-    return Memory(*(amount / (replicas if place >= 3 - stage else 1) for place, amount in enumerate(whole)))
+    own = Memory(*(amount / (replicas if place >= 3 - stage else 1) for place, amount in enumerate(whole)))
+    in_half = Precision.choose(settings.precision, device).dtype.itemsize == 2
+    return own._replace(weights=own.weights + _copies(*parts, settings, in_half))
+
+
+def _copies(blocks: Part, rest: Part, settings: TaskRunSettings, in_half: bool) -> float:
+    """Count the bytes that stand beside the weights while they compute: half-precision copies, or gathered ones."""
+    if settings.strategy not in ("fsdp", "zero2"):
+        return 2 * in_half * sum(part.trained + part.frozen * (part.stored_bytes > 2) for part in (blocks, rest))
+    each = 2 if in_half else 4
+    gathered = each * blocks.trained + min(each, blocks.stored_bytes) * blocks.frozen
+    # The embeddings and the head are gathered in fp32, and have a whole gradient until that is scattered.
+    return gathered * (settings.strategy == "zero2") + 8 * rest.trained + rest.stored_bytes * rest.frozen
+
+
+def plan_memory(engine: Engine, runner: Runner, settings: TaskRunSettings, longest: int) -> None:
+    """Tell the runner what training holds on each device, and see that an example of `longest` tokens fits beside it.
+
+    If it only fits with gradient checkpointing, that is turned on. If even that is not enough, the run is refused.
+    """
+    whole, device = engine.outline() if engine.strategy.alters_model else engine.model, engine.device
+    held = sum(estimate(Size.of(whole), settings, engine.world.size, device))
+    runner.room = Room(held, engine.precision.dtype.itemsize)
+    place = current_place(settings)
+    free = _capacity(device, 1 if place is None else place.local_size) - held
+    depth, parts = len(runner.blocks) // settings.pipeline_stages, settings.tensor_parallel
+
+    def needed(recompute: bool) -> float:
+        return longest * runner.block_size.kept_bytes(depth, runner.room.itemsize, recompute=recompute) / parts
+
+    # Weights that do not fit have had their own warning, and a CPU may still page them.
+    if free <= 0 or needed(runner.recompute) <= free:
+        return
+    if needed(True) > free:
+        lora = "" if settings.lora_rank else "--lora-rank 16 or "
+        raise InputError(
+            f"the longest row has {longest:,} tokens, which take {byte_size(needed(True))} even with gradient "
+            f"checkpointing, and {device} has {byte_size(free)} beside the weights. Make room with "
+            f"{lora}--quantize nf4, or cut the rows with --max-length {int(longest * free / needed(True) / 2):d}."
+        )
+    say(f"Turning gradient checkpointing on, since the longest row has {longest:,} tokens.")
+    runner.recompute = True
 
 
 def announce_memory(model: Any, settings: TaskRunSettings, device: torch.device) -> None:
     place = current_place(settings)
     processes = settings.processes or 1 if place is None else place.size
     size = Size.of(model)
-    memory = estimate(size, settings, processes)
-    amounts = ", ".join(f"{name} {_amount(amount)}" for name, amount in memory._asdict().items())
+    memory = estimate(size, settings, processes, device)
+    amounts = ", ".join(f"{name} {byte_size(amount)}" for name, amount in memory._asdict().items())
     say(f"Memory {'in each process' if processes > 1 else 'needed'}: {amounts}, and activations.")
     room = _USABLE * _capacity(device, processes if place is None else place.local_size)
     if sum(memory) > room:
         ways = "; or ".join(_remedies(size, settings, processes, room, device)) or "a smaller model"
-        warn(f"that is {_amount(sum(memory))}, and {device} has {_amount(room)} for it. To make it fit, give {ways}.")
+        warn(
+            f"that is {byte_size(sum(memory))}, and {device} has {byte_size(room)} for it. To make it fit, give {ways}."
+        )
 
 
 def _remedies(
@@ -107,14 +155,14 @@ def _remedies(
 ) -> Iterator[str]:
     lora = "" if settings.lora_rank else "--lora-rank 16 "
     for flags, quantized in ((lora.strip(), False), (f"{lora}--quantize nf4", True)):
-        if flags and sum(estimate(size.with_lora(quantized=quantized), settings, processes)) <= room:
+        if flags and sum(estimate(size.with_lora(quantized=quantized), settings, processes, device)) <= room:
             yield flags
             break
     if device.type == "cuda":  # On a CPU, more processes have no more memory.
         alone = settings.replace(
             pipeline_stages=1, pipeline_schedule="1f1b", tensor_parallel=1, strategy=None, deepspeed_stage=2
         )
-        needed = 2 ** math.ceil(math.log2(max(2, sum(estimate(size, alone, 1)) / room)))
+        needed = 2 ** math.ceil(math.log2(max(2, sum(estimate(size, alone, 1, device)) / room)))
         yield f"--processes {needed} --strategy fsdp"
 
 
@@ -128,7 +176,3 @@ def _capacity(device: torch.device, processes_here: int) -> float:
 
 def _bytes(weight: torch.Tensor) -> float:
     return _FOUR_BIT_BYTES if weight.dtype == torch.uint8 else weight.itemsize
-
-
-def _amount(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 0.99e9 else f"{size / 1e6:.3g} MB"

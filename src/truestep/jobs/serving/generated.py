@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from truestep.core.devices import is_out_of_memory
 from truestep.core.errors import InputError
 from truestep.core.examples import Record
 from truestep.core.messages import plural, say, warn
-from truestep.engine.micro_batches import is_out_of_memory
 from truestep.jobs.serving.predictor import Predictor
 from truestep.models.loading import Pretrained
 from truestep.runs.files import to_json, write_whole

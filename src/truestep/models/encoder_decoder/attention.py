@@ -42,7 +42,6 @@ class Packing(NamedTuple):
     longest: int
     own: Reach
     cross: Reach | None  # The decoder's.
-    keys_attention: bool  # Else the fused kernel draws attention's dropout.
 
 
 def _attention(
@@ -58,8 +57,7 @@ def _attention(
     if packing.cross is not None and not module.is_causal:
         reach, by_distance = packing.cross, None
     rate, scale = options.get("dropout", 0.0), options.get("scaling") or query.shape[-1] ** -0.5
-    is_keyed = rate > 0 and packing.keys_attention
-    if is_keyed:
+    if rate > 0:
         site_key, query_keys = next_attention(call), reach.queries.batched(call.inputs.keys.unsqueeze(1))
 
     queries = reach.queries.batched(query.squeeze(2).to(value.dtype))
@@ -69,13 +67,13 @@ def _attention(
         if by_distance is not None:
             near = by_distance[:, :, : q.shape[2], : k.shape[2]]
             bias = near if bias is None else near + bias
-        if is_keyed:
+        if rate > 0:
             scores = (q * scale) @ k.transpose(-1, -2)
             weights = (scores if bias is None else scores.add_(bias)).softmax(-1)
             outputs.append(drop_attention(weights, rate, query_keys[index], site_key).to(v.dtype) @ v)
         else:
             bias = None if bias is None else bias.to(q.dtype)
-            outputs.append(F.scaled_dot_product_attention(q, k, v, bias, rate, scale=scale))
+            outputs.append(F.scaled_dot_product_attention(q, k, v, bias, scale=scale))
     return reach.queries.unbatched(outputs).unsqueeze(1), None
 
 

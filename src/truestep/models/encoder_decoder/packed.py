@@ -15,7 +15,6 @@ from truestep.core.examples import Integers
 from truestep.core.forward import Request
 from truestep.core.patching import Wrapper, wrapped
 from truestep.models.call import current
-from truestep.models.dropout import has_dropout
 from truestep.models.encoder_decoder.attention import IMPLEMENTATION, Packing, Reach
 from truestep.models.encoder_decoder.padded import PaddedPairRunner, Pairs
 from truestep.models.encoder_decoder.side import Side
@@ -29,14 +28,13 @@ class PackedPairRunner(PaddedPairRunner):
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
         self.linear_layers = faster_layers(self.blocks) if self.device.type == "cpu" else []
-        self.keys_attention = self.device.type != "cuda" or self.deterministic
 
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         return tokens
 
     @property
     def draws_masks(self) -> bool:
-        return not self.keys_attention and has_dropout(self.model)
+        return False
 
     def arranged(self, values: np.ndarray, lengths: Integers, fill: int = 0) -> np.ndarray:
         return values[:, None]
@@ -47,7 +45,7 @@ class PackedPairRunner(PaddedPairRunner):
         def packed(side: Side, lengths: Integers, cross: Reach | None) -> Side:
             positions = self.upload(np.concatenate([np.arange(length) for length in lengths]))
             own = Reach(lengths, lengths, self.device, causal=cross is not None)
-            return side._replace(packing=Packing(positions, int(lengths.max()), own, cross, self.keys_attention))
+            return side._replace(packing=Packing(positions, int(lengths.max()), own, cross))
 
         cross = Reach(target, source, self.device)
         return pairs._replace(source=packed(pairs.source, source, None), target=packed(pairs.target, target, cross))

@@ -1,6 +1,6 @@
 """Attention within each sequence of a pack, as one operator: compilers and graphs see none of its host code.
 
-It is flash attention's variable-length kernel where CUDA has that, and else runs sequences in batches of like length.
+It is a fused kernel where the device has one, and else runs the sequences in batches.
 """
 
 from typing import Any
@@ -8,9 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep.models.dropout import attention_columns
 from truestep.models.packed.band import Pattern
-from truestep.models.packed.grouped import grouped_attention
+from truestep.models.packed.fused import Dropout, Sequences, kernel_for
+from truestep.models.packed.grouped import grouped_attention, padded_attention
 from truestep.models.packed.pack import Pack
+
+_SHORT = 128  # On a GPU, sequences up to this length run as one padded batch, unless that is mostly padding.
+_FEW_SLOTS = 2**14
 
 
 def attend(
@@ -24,153 +29,101 @@ def attend(
     scale: float,
     rate: float,
 ) -> Tensor:
-    """Tensors are [tokens, heads, width]. With a `site`, the key of this layer on the host, dropout is keyed."""
-    query, key = query.to(value.dtype), key.to(value.dtype)  # Rotary embeddings leave them fp32 under autocast.
-    if not (torch.compiler.is_compiling() or pack.is_filled or _uses_flash(query, value, sinks, site, pattern)):
-        # As an operator this would be computed again in the backward pass.
-        return grouped_attention(query, key, value, sinks, pack.host_boundaries, pack.keys, site, pattern, scale, rate)
+    """Tensors are [tokens, heads, width]. `site` is this layer's dropout key, on the host, if the rate is above 0."""
+    query, key = query.to(value.dtype), key.to(value.dtype)  # Rotary embeddings may leave them fp32 under autocast.
     places = pack.boundaries, pack.host_boundaries, pack.keys, site, pack.longest
     options = pattern.causal, pattern.window, pattern.softcap, pattern.global_first, scale, rate
-    return _attention(query, key, value, sinks, *places, *options)[0]
+    if torch.compiler.is_compiling() or kernel_for(query, value, sinks, pattern, rate):
+        return _attention(query, key, value, sinks, *places, *options)[0]
+    # As an operator, this would be computed again in the backward pass.
+    return _Layer(*places, *options).unfused(query, key, value, sinks)
 
 
-def has_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    return (
-        device.type == "cuda"
-        and dtype in (torch.float16, torch.bfloat16)
-        and head_width % 8 == 0
-        and head_width <= 128
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_properties(device).major >= 8
-    )
+class _Layer:
+    """The operator's arguments, but for those that have gradients."""
+
+    def __init__(
+        self,
+        boundaries: Tensor,
+        host_boundaries: Tensor,
+        keys: Tensor,
+        site: Tensor | None,
+        longest: Tensor,
+        *options: Any,
+    ) -> None:
+        self.sequences = Sequences(boundaries, int(longest))
+        self.host_boundaries, self.keys, self.site = host_boundaries, keys, site
+        self.pattern, (self.scale, self.rate) = Pattern(*options[:4]), options[4:]
+
+    def for_kernel(self, query: Tensor) -> tuple[Sequences, Pattern, float, Dropout | None]:
+        dropout = None
+        if self.site is not None:
+            columns = attention_columns(self.site.tolist(), query.shape[1], self.sequences.longest, query.device)
+            dropout = Dropout(self.rate, self.keys, columns)
+        return self.sequences, self.pattern, self.scale, dropout
+
+    def unfused(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        (boundaries, longest), rest = self.sequences, (self.keys, self.site, self.pattern, self.scale, self.rate)
+        if query.is_cuda and longest <= _SHORT and len(boundaries) * longest <= max(_FEW_SLOTS, 4 * len(query)):
+            return padded_attention(query, key, value, sinks, boundaries, longest, *rest)
+        if query.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"without a fused attention kernel, a graph takes sequences of up to {_SHORT} tokens")
+        return grouped_attention(query, key, value, sinks, self.host_boundaries, *rest)
 
 
-def _uses_flash(query: Tensor, value: Tensor, sinks: Tensor | None, site: Tensor | None, pattern: Pattern) -> bool:
-    is_plain = sinks is None and site is None and pattern.softcap is None and not pattern.global_first
-    return is_plain and query.shape[-1] == value.shape[-1] and has_flash(value.device, value.dtype, value.shape[-1])
+_TENSORS = 9  # The operator's leading arguments.
+_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? sinks, "
+    "Tensor boundaries, Tensor host_boundaries, Tensor keys, Tensor? site, Tensor longest, "
+    "bool causal, SymInt? window, float? softcap, bool global_first, float scale, float rate"
+)
 
 
-def _flash_options(causal: bool, window: int | None, scale: float) -> dict[str, Any]:
-    reach = None if window is None else window - 1
-    return {
-        "scale": scale,
-        "window_size_left": reach,
-        "window_size_right": 0 if causal and reach is not None else reach,
-    }
+@torch.library.custom_op("truestep::attention", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor)")
+def _attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Return the output, and each head's log-sum-exp for each token if a kernel needs that for its backward pass."""
+    layer = _Layer(*rest)
+    if kernel := kernel_for(query, value, sinks, layer.pattern, layer.rate):
+        output, logsumexp = kernel.forward(query, key, value, sinks, *layer.for_kernel(query))
+        return output.contiguous(), logsumexp
+    return layer.unfused(query, key, value, sinks).contiguous(), _logsumexp_like(query)
 
 
-def _statistics_like(query: Tensor) -> tuple[Tensor, Tensor]:
-    """Flash attention's log-sum-exp for each head and token, and the state of its random numbers."""
-    logsumexp = query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
-    return logsumexp, query.new_empty(2, dtype=torch.uint64)
-
-
-@torch.library.custom_op("truestep::attention", mutates_args=())
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    boundaries: Tensor,
-    host_boundaries: Tensor,
-    keys: Tensor,
-    site: Tensor | None,
-    longest: Tensor,
-    causal: bool,
-    window: int | None,
-    softcap: float | None,
-    global_first: bool,
-    scale: float,
-    rate: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    pattern = Pattern(causal, window, softcap, global_first)
-    if _uses_flash(query, value, sinks, site, pattern):
-        # torch.nn.attention.varlen wraps this same kernel, but offers no dropout.
-        output, logsumexp, random_state, *_ = torch.ops.aten._flash_attention_forward(
-            query,
-            key,
-            value,
-            boundaries,
-            boundaries,
-            int(longest),
-            int(longest),
-            rate,
-            causal,
-            False,
-            **_flash_options(causal, window, scale),
-        )
-        return output.contiguous(), logsumexp, random_state
-    if query.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("a graph needs flash attention, which does not fit this model's heads or its dropout")
-    if rate > 0 and site is None:
-        raise RuntimeError("without flash attention, compiled attention needs keyed dropout: give --deterministic")
-    output = grouped_attention(query, key, value, sinks, host_boundaries, keys, site, pattern, scale, rate)
-    return output.contiguous(), *_statistics_like(query)
-
-
-@torch.library.custom_op("truestep::attention_backward", mutates_args=())
-def _attention_backward(
-    errors: Tensor,
-    output: Tensor,
-    logsumexp: Tensor,
-    random_state: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    boundaries: Tensor,
-    host_boundaries: Tensor,
-    keys: Tensor,
-    site: Tensor | None,
-    longest: Tensor,
-    causal: bool,
-    window: int | None,
-    softcap: float | None,
-    global_first: bool,
-    scale: float,
-    rate: float,
-) -> list[Tensor]:
-    pattern = Pattern(causal, window, softcap, global_first)
-    if _uses_flash(query, value, sinks, site, pattern):
-        sizes, unused = (boundaries, boundaries, int(longest), int(longest)), query.new_empty(0)
-        gradients = torch.ops.aten._flash_attention_backward(
-            errors.contiguous(),
-            query,
-            key,
-            value,
-            output,
-            logsumexp,
-            *sizes,
-            rate,
-            causal,
-            random_state,
-            unused,
-            **_flash_options(causal, window, scale),
-        )
+@torch.library.custom_op(
+    "truestep::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor errors, Tensor output, Tensor logsumexp, {_ARGUMENTS}) -> Tensor[]",
+)
+def _attention_backward(errors: Tensor, output: Tensor, logsumexp: Tensor, *arguments: Any) -> list[Tensor]:
+    (query, key, value, sinks), layer = arguments[:4], _Layer(*arguments[4:])
+    if kernel := kernel_for(query, value, sinks, layer.pattern, layer.rate):
+        gradients = kernel.backward(errors, output, logsumexp, query, key, value, sinks, *layer.for_kernel(query))
     else:
         # Autograd is off inside an operator.
         with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
-            inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value, sinks) if tensor is not None]
-            (query, key, value), sinks = inputs[:3], None if sinks is None else inputs[3]
-            again = grouped_attention(query, key, value, sinks, host_boundaries, keys, site, pattern, scale, rate)
-            gradients = torch.autograd.grad(again, inputs, errors)
+            inputs = [tensor.detach().requires_grad_() for tensor in arguments[:4] if tensor is not None]
+            gradients = list(torch.autograd.grad(layer.unfused(*inputs), inputs, errors))
     return [gradient.contiguous() for gradient in gradients]
 
 
+def _logsumexp_like(query: Tensor) -> Tensor:
+    return query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
+
+
 @_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return query.new_empty(*query.shape[:2], value.shape[2]), *_statistics_like(query)
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(*query.shape[:2], value.shape[2]), _logsumexp_like(query)
 
 
 @_attention_backward.register_fake
-def _(errors: Tensor, output: Tensor, logsumexp: Tensor, state: Tensor, *inputs: Any) -> list[Tensor]:
+def _(errors: Tensor, output: Tensor, logsumexp: Tensor, *inputs: Any) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in inputs[:4] if tensor is not None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*output, *inputs[:_TENSORS])
     ctx.options = inputs[_TENSORS:]
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
@@ -179,5 +132,4 @@ def _backward(ctx: Any, errors: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     return *gradients, *[None] * (_TENSORS - len(gradients) + len(ctx.options))
 
 
-_TENSORS = 9  # The operator's leading arguments.
 _attention.register_autograd(_backward, setup_context=_save)

@@ -1,6 +1,7 @@
 """Windowed attention at a cost of length times window: each run of queries meets only the keys that it may see."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
@@ -21,8 +22,11 @@ class Pattern:
     softcap: float | None = None
     global_first: bool = False  # Whether a sequence's first token sees all, and is seen by all, despite the window.
 
-    def visible(self, queries: Integers, keys: Integers, lengths: Integers) -> np.ndarray:
-        """Whether the queries at these places see the keys at those, in sequences of these lengths. All broadcast."""
+    def visible(self, queries: Any, keys: Any, lengths: Any) -> Any:
+        """Whether the queries at these places see the keys at those, in sequences of these lengths.
+
+        All three are arrays, or all are tensors, and they broadcast.
+        """
         visible = queries >= keys if self.causal else keys < lengths
         if self.window is None:
             return visible

@@ -38,9 +38,8 @@ def grouped_attention(
 
     `sinks` has a score for each head, which takes a share of every query's attention and gives nothing back.
     """
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    groups = _length_groups(tuple(host_boundaries.tolist()), value.device)
+    key, value = _for_each_head(query, key), _for_each_head(query, value)
+    groups = _length_groups(tuple(dict.fromkeys(host_boundaries.tolist())), value.device)  # Without empty sequences.
     query_keys = [] if site is None else groups.batched(keys.unsqueeze(1))
     kernel, outputs = _Kernel(pattern, sinks, scale, rate), []
     for index, (q, k, v) in enumerate(zip(*map(groups.batched, (query, key, value)), strict=True)):
@@ -58,6 +57,44 @@ def grouped_attention(
             output = kernel(q, k, v, groups.bias(index, pattern, q.dtype), masks)
         outputs.append(output)
     return groups.unbatched(outputs)
+
+
+def padded_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    boundaries: Tensor,
+    longest: int,
+    keys: Tensor,
+    site: Tensor | None,
+    pattern: Pattern,
+    scale: float,
+    rate: float,
+) -> Tensor:
+    """Attend in one batch, padded to `longest`. The host needs no length for that, so a CUDA graph can hold it."""
+    starts, ends = boundaries[:-1], boundaries[1:]
+    places, tokens = (torch.arange(count, dtype=torch.int32, device=value.device) for count in (longest, len(query)))
+    token_of_slot = (starts[:, None] + places).clamp(max=len(query) - 1).flatten()
+    owners = torch.searchsorted(ends, tokens, right=True)
+    slot_of_token = owners * longest + tokens - starts[owners]
+
+    def batched(values: Tensor) -> Tensor:
+        return values.index_select(0, token_of_slot).unflatten(0, (-1, longest)).transpose(1, 2)
+
+    lengths = (ends - starts).clamp(min=1)[:, None, None, None]  # A softmax over nothing is NaN.
+    bias = torch.where(pattern.visible(places[:, None], places, lengths), 0.0, -math.inf).to(value.dtype)
+    masks = None
+    if site is not None:
+        masks = batched(keys.unsqueeze(1)), attention_columns(site.tolist(), query.shape[1], longest, value.device)
+    q, k, v = (batched(_for_each_head(query, tensor)) for tensor in (query, key, value))
+    output = _Kernel(pattern, sinks, scale, rate)(q, k, v, bias, masks)
+    return output.transpose(1, 2).flatten(0, 1).index_select(0, slot_of_token)
+
+
+def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
+    repeats = query.shape[1] // shared.shape[1]
+    return shared.repeat_interleave(repeats, dim=1) if repeats > 1 else shared
 
 
 @dataclass(frozen=True)

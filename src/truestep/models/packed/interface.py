@@ -70,8 +70,8 @@ def _attend_packed(
 ) -> Tensor:
     (rate, scale), pattern, sinks = _rate_and_scale(query, options), _pattern(module, options), options.get("s_aux")
     if (prefixes := pack.prefixes) is None:
-        site = module.keyed_dropout_site if rate > 0 else None
-        return attend(query, key, value, sinks, pack, None if site is None else site.key, pattern, scale, rate)
+        site = module.keyed_dropout_site.key if rate > 0 else None
+        return attend(query, key, value, sinks, pack, site, pattern, scale, rate)
     is_plain = pattern == Pattern(causal=True, window=None) and sinks is None and not torch.compiler.is_compiling()
     if is_plain and attends_singly(prefixes, query.device):
         return attend_singly(query, key, value, prefixes, pack.host_boundaries, scale)

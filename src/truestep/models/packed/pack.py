@@ -26,11 +26,15 @@ class Pack(NamedTuple):
     token_rows: Tensor | None
     outputs: tuple[str, ...]
     longest: Tensor  # On the host, where flash attention takes it. As a number, a compiler would fix it.
-    is_filled: bool  # Whether it has a fixed size.
     prunes: bool  # Whether the last block computes the rows read alone.
     # With these the tokens are the distinct ones, and the boundaries still those of the whole sequences.
     prefixes: Prefixes | None = None
     distinct_read: Tensor | None = None  # Several sequences may then read one token.
+
+    def lengths_by_token(self) -> Integers:
+        """Return the length of each token's sequence, on the host. Shared tokens count for each of their sequences."""
+        lengths = np.diff(self.host_boundaries.numpy())
+        return np.repeat(lengths, lengths)[None]
 
     def select(self, hidden: Tensor) -> Tensor:
         """From [1, tokens, width] to [rows read, 1, width]: to a stock head, that many sequences of one token."""

@@ -23,14 +23,15 @@ from truestep.core.forward import Request
 from truestep.core.patching import Wrapper, assigned
 from truestep.models.architectures import architecture_of
 from truestep.models.call import current
-from truestep.models.dropout import Site, drop, has_dropout, rates
+from truestep.models.dropout import Site, drop, rates
 from truestep.models.layout import Layout, extended
-from truestep.models.packed.attention import has_flash
-from truestep.models.packed.interface import GLOBAL_FIRST, implementation_for
+from truestep.models.packed.adapters import adapted, is_plain_adapter
+from truestep.models.packed.interface import implementation_for
 from truestep.models.packed.linear import faster_layers
 from truestep.models.packed.pack import Pack, last_tokens, positions_after_padding
 from truestep.models.packed.prefixes import Prefixes, find_prefixes
 from truestep.models.packed.sizes import Size
+from truestep.models.rotary import fixed_rotary_length
 from truestep.models.runner import Runner
 from truestep.models.vocabulary import IGNORED
 
@@ -48,6 +49,7 @@ class PackedRunner(Runner):
         self.pruned = self.architecture.pruned if prunes else ()
         self.linear_layers = faster_layers(self.blocks)
         self.can_share = False  # Until the start-up comparison has tried it.
+        self.fixed_rotary_length = fixed_rotary_length(model)
         self._rates = rates(model)
 
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
@@ -60,7 +62,8 @@ class PackedRunner(Runner):
     def inputs(self, layout: Layout, request: Request, targets: np.ndarray | None, size: Size | None = None) -> Pack:
         """With a `size`, sequences and rows read that have no weight fill it up."""
         filling = np.zeros(0, dtype=int) if size is None else size.filling(layout)
-        may_share = size is None and layout.types is None and self.shares_prefixes(request)
+        is_alike = layout.types is None and layout.lengths.max() <= self.fixed_rotary_length
+        may_share = size is None and is_alike and self.shares_prefixes(request)
         shared = find_prefixes(layout) if may_share else None
         tokens = layout.size + int(filling.sum()) if shared is None else len(shared[1])
 
@@ -80,7 +83,10 @@ class PackedRunner(Runner):
         if self.architecture.positions_follow_padding:
             positions = positions_after_padding(layout, self.padding or 0)
         pooled = last_tokens(layout, self.padding) if self.pooling == "last" else layout.starts
-        read, owners = by_row(in_pack(pooled if layout.read is None else layout.read), tokens - 1), None
+        read, owners = in_pack(pooled if layout.read is None else layout.read), None
+        if size is not None:
+            # Pruning would give a token that is read twice its gradient twice. If all are read, nothing is pruned.
+            read = by_row(read, int(np.bincount(read, minlength=tokens).argmin()))
         if layout.read is None and self.pooling == "mean":
             rows = np.flatnonzero(by_row(np.ones(len(pooled), dtype=bool), False))
             owners = by_token(np.repeat(rows, layout.lengths), len(read))
@@ -101,7 +107,6 @@ class PackedRunner(Runner):
             token_rows=self.upload(in_pack(np.arange(layout.first_pass_size)) if request.reads_tokens else None),
             outputs=request.outputs,
             longest=torch.tensor(layout.lengths.max() if size is None else size.longest),
-            is_filled=size is not None,
             prunes=pays_to_prune and not reads_all and 0 < len(read) < _PRUNE_BELOW * tokens,
             prefixes=shared and Prefixes(self.upload(shared[0]), self.upload(shared[1]), torch.from_numpy(shared[2])),
             distinct_read=self.upload(shared and np.unique(read)),
@@ -109,16 +114,7 @@ class PackedRunner(Runner):
 
     @property
     def draws_masks(self) -> bool:
-        return self.device.type == "cuda" and not self.deterministic and has_dropout(self.model)
-
-    def runs_flash(self, dtype: torch.dtype) -> bool:
-        """Whether training's attention is the kernel that takes the boundaries from the device, as a graph needs."""
-        config = self.model.config.get_text_config()
-        has_sinks = any(hasattr(module, "sinks") for module in self.sites)
-        if has_sinks or getattr(config, "attn_logit_softcapping", None) or getattr(config, GLOBAL_FIRST, False):
-            return False
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return has_flash(self.device, dtype, width) and not (self.deterministic and has_dropout(self.model))
+        return False
 
     def call_model(self, inputs: Pack) -> Any:
         # The head sees one token for each row read.
@@ -137,8 +133,8 @@ class PackedRunner(Runner):
                 yield module, partial(_drop, module, self.sites[module])
             elif isinstance(module, NewGELUActivation):
                 yield module, _fused_gelu
-            elif _is_plain_adapter(module):
-                yield module, partial(_adapted, module)
+            elif is_plain_adapter(module):
+                yield module, partial(adapted, module)
         yield from ((self.blocks[-1].get_submodule(path), _prune) for path in self.pruned)
         yield from super().wrappers()
 
@@ -147,9 +143,7 @@ class PackedRunner(Runner):
         yield assigned(
             self.model.config.get_text_config(), "_attn_implementation_internal", implementation_for(self.model)
         )
-        keyed = self.device.type != "cuda" or self.deterministic
-        for module, site in self.sites.items():
-            yield assigned(module, "keyed_dropout_site", site if keyed else None)
+        yield from (assigned(module, "keyed_dropout_site", site) for module, site in self.sites.items())
 
 
 def _feed(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -193,21 +187,6 @@ def _drop(module: nn.Dropout, site: Site, stock: Callable[[Tensor], Tensor], val
     pack: Pack = call.inputs
     keys = pack.keys.index_select(0, pack.read) if call.on_rows_read else pack.keys
     return drop(values, module.p, keys, site.columns(values, site.count_use(call.uses)))
-
-
-def _is_plain_adapter(module: Any) -> bool:
-    """A linear layer with one LoRA adapter, and none of peft's variants."""
-    is_lora = type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ == "Linear"
-    return is_lora and len(module.lora_A) == 1 and not (module.lora_variant or module.merged or module.disable_adapters)
-
-
-def _adapted(layer: Any, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    """peft widens the input to fp32 and back, and scales the wide side of the adapter."""
-    if current.call is None:
-        return stock(values)
-    (name,) = layer.lora_A.keys()
-    narrow = layer.lora_A[name](layer.lora_dropout[name](values)) * layer.scaling[name]
-    return layer.base_layer(values) + layer.lora_B[name](narrow)
 
 
 def _fused_gelu(stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:

@@ -10,41 +10,42 @@ import numpy as np
 from truestep.core.examples import Integers
 from truestep.models.layout import Layout
 
-_FEWEST_TOKENS, _FEWEST_ROWS = 128, 32
+_STEPS_TO_A_DOUBLING = 8  # The filling is then 4% of the tokens on average.
+_SMALLEST_STEP = 8
+_SHORTEST = 128
 
 
 class Size(NamedTuple):
+    """Sizes compare by the memory that they take, roughly."""
+
     tokens: int
+    rows: int  # That the loss reads, in one pass.
     sequences: int
     longest: int
-    rows: int  # That the loss reads, in one pass.
 
     def filling(self, layout: Layout) -> Integers:
-        """The lengths of the weightless sequences at the pack's end. None is empty, and none beyond `longest`."""
+        """Return the lengths of the weightless sequences at the pack's end. Some may be empty."""
         count, tokens = self.sequences - len(layout.lengths), self.tokens - layout.size
         return tokens // count + (np.arange(count) < tokens % count)
 
 
 def size_for(layout: Layout) -> Size:
     # The longest length and spare sequences cost next to nothing, so they go in coarse steps.
-    longest = _FEWEST_TOKENS
+    longest = _SHORTEST
     while longest < layout.lengths.max():
         longest *= 4
-    real = _power_of_two(len(layout.lengths))
-    rows = real // layout.passes if layout.read is None else _step(len(layout.read) // layout.passes, _FEWEST_ROWS)
-    tokens = layout.size
-    while True:
-        tokens = _step(tokens + 1, _FEWEST_TOKENS)
-        sequences = real + 1 + tokens // (2 * longest)
-        if tokens - layout.size >= sequences - len(layout.lengths):
-            return Size(tokens, sequences, longest, rows)
+    sequences, tokens = _power_of_two(len(layout.lengths)), _rounded_up(layout.size)
+    rows = sequences // layout.passes if layout.read is None else _rounded_up(len(layout.read) // layout.passes)
+    return Size(tokens, rows, sequences + -(-_step(tokens) // longest), longest)
 
 
 def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _step(count: int, smallest: int) -> int:
-    """Four steps to a doubling, and eight where a device is busy enough for the filling to cost time."""
-    step = max(smallest, _power_of_two(count) // (16 if count > 8192 else 8))
-    return max(1, -(-count // step)) * step
+def _step(count: int) -> int:
+    return max(_SMALLEST_STEP, _power_of_two(count) // (2 * _STEPS_TO_A_DOUBLING))
+
+
+def _rounded_up(count: int) -> int:
+    return max(1, -(-count // _step(count))) * _step(count)

@@ -44,6 +44,8 @@ class Strategy:
     lockstep = False
     # Whether the model is left sharded or cut, so that a whole one has to be put together from `state`.
     alters_model: ClassVar[bool] = False
+    # Whether a block's `forward` finds whole weights and talks to no other process, so that it can be compiled.
+    runs_whole_blocks: ClassVar[bool] = True
 
     def __init__(self, setup: Setup) -> None:
         self.world, self.precision, self.settings = setup.world, setup.precision, setup.settings

@@ -3,18 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from truestep.core.errors import InputError
-from truestep.core.precision import cast_weights
+from truestep.core.patching import wrap
+from truestep.core.precision import NORMS, cast_weights, in_fp32
 from truestep.core.state import Shard
 from truestep.core.weights import HALF
 from truestep.parallel.strategies.base import MicroBatch, OptimizerFactory, Result, Setup
@@ -24,6 +25,7 @@ from truestep.parallel.strategies.sharded import Sharded
 
 class FullySharded(Sharded):
     name = "fsdp"
+    runs_whole_blocks = True
     keeps_weights: ClassVar[bool] = False  # Whether weights stay gathered from an update's first pass to its last.
 
     def place(self, setup: Setup) -> None:
@@ -39,7 +41,9 @@ class FullySharded(Sharded):
             if self.precision.half_weights:
                 self._cast_in_forward(unit, blocks if unit is self.model else [])
             # The root's weights are the first that the backward pass needs.
-            fully_shard(unit, mesh=mesh, reshard_after_forward=not self.keeps_weights and unit is not self.model)
+            reshards = not self.keeps_weights and unit is not self.model
+            policy = self._gather_in_half(unit) if unit in setup.blocks else MixedPrecisionPolicy()
+            fully_shard(unit, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
         # Only now, so that a process reads no more of a file than its own rows.
         self.model._apply(lambda tensor: tensor.float() if tensor.requires_grad and tensor.dtype in HALF else tensor)
         for unit in self._units:
@@ -57,6 +61,18 @@ class FullySharded(Sharded):
         for group in made.param_groups if isinstance(made, torch.optim.SGD) else ():
             group["fused"] = None  # torch has no fused SGD for sharded tensors.
         return made
+
+    def _gather_in_half(self, block: nn.Module) -> MixedPrecisionPolicy:
+        """Let a block's weights travel in the type that they compute in. Gradients are still summed in fp32.
+
+        Otherwise autocast would make a copy of each, and keep it for the backward pass however the original is sharded.
+        """
+        dtype, weights = self.precision.dtype, block.parameters()
+        if dtype == torch.float32 or self.precision.half_weights or not all(one.is_floating_point() for one in weights):
+            return MixedPrecisionPolicy()
+        for norm in (module for module in block.modules() if isinstance(module, NORMS)):
+            wrap(norm, partial(in_fp32, norm))  # Their kernels refuse weights that are narrower than the input.
+        return MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
     def _cast_in_forward(self, unit: nn.Module, inner_units: Sequence[nn.Module]) -> None:
         """Only there are the weights whole."""

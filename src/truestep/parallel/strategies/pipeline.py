@@ -31,6 +31,7 @@ _ONE_CALL = "in a pipeline, a loss must call the model exactly once, and a call 
 class Pipeline(Strategy):
     name = "pipeline"
     lockstep = True
+    runs_whole_blocks = False
     alters_model = True
     world: TorchWorld
 

@@ -16,6 +16,7 @@ from truestep.parallel.strategies.base import MicroBatch, Result, Setup, Strateg
 
 class Sharded(Strategy, ABC):
     lockstep = True
+    runs_whole_blocks = False
     alters_model = True
 
     def __init__(self, setup: Setup) -> None:

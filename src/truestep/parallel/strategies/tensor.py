@@ -32,6 +32,7 @@ def within(other: type[Strategy]) -> type[Strategy]:
 
 class TensorParallel(Strategy):
     lockstep = True
+    runs_whole_blocks = False
     alters_model = True
 
     def __init__(self, setup: Setup) -> None:

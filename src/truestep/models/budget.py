@@ -1,0 +1,66 @@
+"""How many tokens a micro-batch may have, and how much work each of them is."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from truestep.models.quantized import packing_of
+
+_CPU_TOKENS = 1024  # Matrix products are near their peak rate from here on; more would only take memory.
+_MOST_STATES = 2**25  # Likewise on a GPU, in tokens times width.
+_GPU_TOKENS = 2**14, 2**16  # The bounds on that.
+_WORKSPACE = 0.06  # The share of a GPU that goes to CUDA itself, the chunks of logits and the allocator's gaps.
+# A block keeps about one value for each input and output of its matrices. Some keep more, hence the margin.
+_MARGIN = 1.75
+
+
+class BlockSize(NamedTuple):
+    """What one token meets in a block."""
+
+    width: int
+    weights: int
+    activations: int  # The inputs and outputs of its matrices.
+
+    @classmethod
+    def of(cls, blocks: Sequence[nn.Module], config: Any) -> Self:
+        """Measure the largest block, leaving adapters aside."""
+        width, chosen = getattr(config, "hidden_size", 768), getattr(config, "num_experts_per_tok", None) or 2
+
+        def matrices(block: nn.Module) -> list[tuple[int, ...]]:
+            shapes = (
+                packing.shape if name == "weight" and (packing := packing_of(module)) else weight.shape
+                for path, module in block.named_modules()
+                for name, weight in module.named_parameters(recurse=False)
+                if weight.ndim > 1 and "lora_" not in path
+            )
+            return [tuple(shape[-2:]) for shape in shapes for _ in range(chosen if len(shape) == 3 else 1)]
+
+        shapes = max(map(matrices, blocks), key=lambda shapes: sum(map(sum, shapes)), default=[])
+        return cls(width, sum(map(math.prod, shapes)), max(sum(map(sum, shapes)), 16 * width))
+
+    def kept_bytes(self, depth: int, itemsize: int, *, recompute: bool) -> float:
+        """Estimate what a token leaves for the backward pass. Checkpointed blocks keep their inputs alone, in fp32."""
+        whole = self.activations * itemsize
+        return 4 * self.width * depth + 2 * whole if recompute and depth > 2 else whole * (depth + 1)
+
+
+class Room(NamedTuple):
+    """What a run leaves for activations on a GPU."""
+
+    held: float  # Bytes of weights, their copies, gradients and the optimizer's state, on this device.
+    itemsize: int = 4  # Of an activation.
+
+    def free(self, device: torch.device) -> float:
+        """It follows from the device's size and not from its load, so that runs repeat."""
+        return torch.cuda.get_device_properties(device).total_memory * (1 - _WORKSPACE) - self.held
+
+
+def token_budget(block: BlockSize, depth: int, device: torch.device, room: Room, *, recompute: bool) -> int:
+    if device.type != "cuda":
+        return max(_CPU_TOKENS, _CPU_TOKENS * 768 * 6 // (block.width * depth) // 4)
+    fitting = room.free(device) / (_MARGIN * block.kept_bytes(depth, room.itemsize, recompute=recompute))
+    return int(np.clip(fitting, _CPU_TOKENS, np.clip(_MOST_STATES // block.width, *_GPU_TOKENS)))

@@ -1,0 +1,30 @@
+"""LoRA's forward pass with less traffic. peft upcasts the input and casts back, and scales the adapter's wide side."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from truestep.core.precision import computing_type
+from truestep.models.call import current
+
+
+def is_plain_adapter(module: Any) -> bool:
+    """Whether it is a linear layer with one LoRA adapter, and none of peft's variants."""
+    is_lora = type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ == "Linear"
+    return is_lora and len(module.lora_A) == 1 and not (module.lora_variant or module.merged or module.disable_adapters)
+
+
+def adapted(layer: Any, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    if current.call is None:
+        return stock(values)
+    (name,) = layer.lora_A.keys()
+    down, up, dtype = layer.lora_A[name], layer.lora_B[name], computing_type(values)
+    rows = values.flatten(0, -2).to(dtype)
+    narrow = down(layer.lora_dropout[name](rows)) * layer.scaling[name]
+    # A hook may gather the weight, as DeepSpeed's do, or keep the output.
+    if dtype.itemsize > 2 or up.bias is not None or up._forward_hooks or layer.base_layer._forward_hooks:
+        output = layer.base_layer(rows) + up(narrow)
+    else:
+        output = layer.base_layer(rows).addmm_(narrow, up.weight.to(dtype).T)
+    return output.unflatten(0, values.shape[:-1])
