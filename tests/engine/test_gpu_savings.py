@@ -15,6 +15,7 @@ import transformers
 from on_gpu import train
 
 import truestep
+from truestep.engine.fast_path import FastPath
 from truestep.engine.update import Updater
 from truestep.models import norms
 from truestep.models.call import calling
@@ -232,3 +233,18 @@ def test_under_fsdp_memory_and_traffic_follow_the_shard(simulated):
     assert after_forward < 4 / 8 + 0.4  # Its shard, and a block on its way. A bf16 copy would add 2.
     assert sent_in_backward == pytest.approx(2 + 4, rel=0.05)
     assert assumed == pytest.approx(8 / 8, rel=0.05)
+
+
+@pytest.mark.parametrize(("settings", "bytes_each"), [({}, 18), ({"lora_rank": 1}, 6), ({"precision": "fp32"}, 16)])
+def test_the_estimate_is_what_a_run_holds_when_it_steps(settings, bytes_each, simulated, monkeypatch):
+    def noting(*arguments):
+        held.append(torch.cuda.memory_allocated() - before)
+        raise KeyboardInterrupt
+
+    simulated.shapes_only, held, before = True, [], torch.cuda.memory_allocated()
+    monkeypatch.setattr(FastPath, "step_on_device", noting)
+    trainer = truestep.Trainer(model := large(), long_rows(2, 8), **settings)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    expected = pytest.approx(bytes_each * model.num_parameters(), rel=0.02)
+    assert (held[0], trainer._run.spec.loss.runner.room.held) == (expected, expected)

@@ -181,15 +181,16 @@ def test_chat_and_tagging(saved_model, tmp_path):
         assert on_gpu == on_cpu
 
 
-def test_compression(saved_model, tmp_path, command):
+def test_compression(saved_model, tmp_path, command, pytestconfig):
     rows = plain.rows(60)
     dense = truestep.finetune(model=saved_model(), train=rows, out=tmp_path / "dense", lr=0.01, steps=9).model
     settings = {"model": dense, "train": rows, "keep": 0.5, "steps": 2, "ortho_weight": 0.1}
     on_gpu, on_cpu = (truestep.compress(out=tmp_path / device, device=device, **settings) for device in ("cuda", "cpu"))
     assert on_gpu.metrics["loss"] == pytest.approx(on_cpu.metrics["loss"], rel=0.1)
-    status, shown, _ = command("bench", on_gpu.model, "--device", "cuda", "--json")
-    assert status == 0
-    assert json.loads(shown)
+    if pytestconfig.option.real_gpu:  # It measures in a new process, which has no simulated GPU.
+        status, shown, _ = command("bench", on_gpu.model, "--device", "cuda", "--json")
+        assert status == 0
+        assert json.loads(shown)
 
 
 GROUP_OF_ONE = """

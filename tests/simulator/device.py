@@ -51,31 +51,19 @@ class Gpu:
         """
         if self.capture and native.library.get_stream() != self.capture.stream.id:
             self.capture.fail("operation would make the legacy stream depend on a capturing stream")
-        if self.shapes_only:
-            results = None if written else nested(_allocate_like, _shapes_of(name, function, args))
-        else:
-            results = self._compute(function, nested(self._argument, args), written)
-        (self.capture or self).meter.charge(name, cost_of(written or tensors_in(results)))
-        return results
-
-    def _argument(self, value):
-        # A graph keeps the value that a scalar on the host had.
-        return value.clone() if self.capture and isinstance(value, Tensor) and value.is_cpu else on_host(value)
-
-    def _compute(self, function, args, written):
-        if self.capture:
-            self.capture.overwritten += [(view, view.clone()) for view in map(on_host, written)]
-        values = _on_cpu(function, args)
+        computes_now = not (self.shapes_only or self.capture)
+        values = (
+            _on_cpu(function, nested(on_host, args)) if computes_now else written or _shapes_of(name, function, args)
+        )
         results = None if written else nested(_allocate_like, values)
-        places = [on_host(tensor) for tensor in tensors_in(results)]
-
-        def store(values):
-            for place, value in zip(places, tensors_in(values) if places else (), strict=True):
-                place.copy_(value)
-
-        store(values)
-        if self.capture:  # By address, as a real graph does. It keeps no tensor alive.
-            self.capture.kernels.append(lambda: store(_on_cpu(function, args)))
+        if not self.shapes_only:
+            places = [on_host(tensor) for tensor in tensors_in(results)]
+            if self.capture:  # By address, as a real graph does. It keeps no tensor alive.
+                views = nested(_as_recorded, args)
+                self.capture.kernels.append(lambda: _store(_on_cpu(function, views), places))
+            else:
+                _store(values, places)
+        (self.capture or self).meter.charge(name, cost_of(written or tensors_in(results)))
         return results
 
 
@@ -115,8 +103,18 @@ def on_meta(value):
     return META if isinstance(value, torch.device) else value
 
 
+def _as_recorded(value):
+    """A graph keeps the value that a scalar on the host had."""
+    return value.clone() if isinstance(value, Tensor) and value.is_cpu else on_host(value)
+
+
+def _store(values, places):
+    for place, value in zip(places, tensors_in(values) if places else (), strict=True):
+        place.copy_(value)
+
+
 def _on_cpu(function, args):
-    # Memory must not change its type, or its place, with whatever the caller has turned on.
+    """Run a kernel whose types do not depend on the caller's autocast."""
     with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
         return function(*args)
 

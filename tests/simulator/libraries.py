@@ -24,8 +24,10 @@ def install():
 
 def _install_four_bits():
     """Its CUDA back end is not loaded. Each unpacking is one kernel, as it is there."""
+    from truestep.models.quantized import _library  # It keeps the import from fetching a kernel.
+
     with mock.patch("torch.cuda.is_available", return_value=False):
-        import bitsandbytes  # noqa: F401
+        _library()
 
     _libraries.append(library := torch.library.Library("bitsandbytes", "IMPL"))
     for name in ("dequantize_4bit", "dequantize_blockwise"):

@@ -78,14 +78,14 @@ def _on_stream(stream):
 
 
 class Graph:
-    """Kernels run while they are recorded, to learn their results' shapes, and what they wrote is then put back."""
+    """A list of kernels, with the addresses that they read and write."""
 
     pool = None
 
     @contextlib.contextmanager
     def recording(self, pool, stream, **options):
         self.pool, self.stream, self.error = pool, stream, None
-        self.kernels, self.overwritten, self.meter = [], [], Meter()
+        self.kernels, self.meter = [], Meter()
         native.library.empty_cache()
         native.library.count_graphs(pool, 1)
         gpu.capture, memory.capturing_pool, memory.capturing_stream = self, pool, stream.id
@@ -94,8 +94,6 @@ class Graph:
                 yield
         finally:
             gpu.capture, memory.capturing_pool = None, 0
-            while self.overwritten:
-                torch.Tensor.copy_(*self.overwritten.pop())
             if self.error:
                 raise RuntimeError(f"CUDA error: operation failed due to a previous error during capture: {self.error}")
 

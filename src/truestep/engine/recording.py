@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from truestep.core.messages import say
 from truestep.core.patching import assigned
 from truestep.engine.captured import CapturedPasses, Inputs
 from truestep.engine.graphs import launch_bound_tokens
@@ -72,6 +73,7 @@ class Recording:
             eager_loss(micro).backward()
             exact = self._digest().finite()
             if not self.passes.names:
+                say("Recording CUDA graphs, since this model's kernels take longer to launch than to run (--compile).")
                 self.passes.adopt_gradients(list(micro.counts))
             verify(self._gradient(*self.passes.collate(micro, batch.totals, scale, step), micro), exact)
         with self.weights():

@@ -217,7 +217,7 @@ class Updater:
     def _try_step(self, batch: GlobalBatch, loss: BatchLoss[Any]) -> Callable[[], _Numbers]:
         totals, fast = self._accumulate(batch, loss), self._fast
         # A loss scale and other processes need the host's verdict on this update before the next begins.
-        needs_host = self.scale is not None or self.world.size > 1 or self.strategy.lockstep or self.penalties
+        needs_host = self.scale is not None or self.strategy.name != Strategy.name or self.penalties
         if fast and self.world.device.type == "cuda" and not needs_host and DeviceStep.takes(self.strategy.optimizer):
             names = list(totals.losses)
             read = download(fast.step_on_device(self.clipping, list(totals.losses.values()), totals.passes))

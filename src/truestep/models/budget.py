@@ -11,11 +11,9 @@ from torch import nn
 from truestep.models.quantized import packing_of
 
 _CPU_TOKENS = 1024  # Matrix products are near their peak rate from here on; more would only take memory.
-_MOST_STATES = 2**25  # Likewise on a GPU, in tokens times width.
-_GPU_TOKENS = 2**14, 2**16  # The bounds on that.
+_MOST_STATES = 2**24  # Likewise on a GPU, in tokens times width,
+_GPU_TOKENS = 2**12, 2**16  # within these bounds.
 _WORKSPACE = 0.06  # The share of a GPU that goes to CUDA itself, the chunks of logits and the allocator's gaps.
-# A block keeps about one value for each input and output of its matrices. Some keep more, hence the margin.
-_MARGIN = 1.75
 
 
 class BlockSize(NamedTuple):
@@ -53,14 +51,20 @@ class Room(NamedTuple):
 
     held: float  # Bytes of weights, their copies, gradients and the optimizer's state, on this device.
     itemsize: int = 4  # Of an activation.
+    # Whether each micro-batch gathers the weights or adds to a whole gradient. Larger ones then pay.
+    has_fixed_cost: bool = False
 
     def free(self, device: torch.device) -> float:
         """It follows from the device's size and not from its load, so that runs repeat."""
         return torch.cuda.get_device_properties(device).total_memory * (1 - _WORKSPACE) - self.held
 
 
-def token_budget(block: BlockSize, depth: int, device: torch.device, room: Room, *, recompute: bool) -> int:
+def token_budget(
+    block: BlockSize, depth: int, device: torch.device, room: Room, margin: float, *, recompute: bool
+) -> int:
+    """`margin` is the factor by which a micro-batch may take more memory than its matrices' inputs and outputs."""
     if device.type != "cuda":
         return max(_CPU_TOKENS, _CPU_TOKENS * 768 * 6 // (block.width * depth) // 4)
-    fitting = room.free(device) / (_MARGIN * block.kept_bytes(depth, room.itemsize, recompute=recompute))
-    return int(np.clip(fitting, _CPU_TOKENS, np.clip(_MOST_STATES // block.width, *_GPU_TOKENS)))
+    fitting = room.free(device) / (margin * block.kept_bytes(depth, room.itemsize, recompute=recompute))
+    useful = np.clip(_MOST_STATES * (1 + room.has_fixed_cost) // block.width, *_GPU_TOKENS)
+    return int(np.clip(fitting, _CPU_TOKENS, useful))

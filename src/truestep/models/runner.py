@@ -40,6 +40,7 @@ class Runner(ABC):
     """
 
     name: ClassVar[str]
+    memory_margin: ClassVar[float] = 4.5  # For the token budget. Unfused attention keeps all its scores.
 
     def __init__(
         self,
@@ -179,7 +180,8 @@ class Runner(ABC):
     @property
     def token_budget(self) -> int:
         """The most tokens in a micro-batch."""
-        return token_budget(self.block_size, len(self.blocks) or 1, self.device, self.room, recompute=self.recompute)
+        depth = len(self.blocks) or 1
+        return token_budget(self.block_size, depth, self.device, self.room, self.memory_margin, recompute=self.recompute)
 
     def wrappers(self) -> Iterator[tuple[nn.Module, Wrapper]]:
         """A module's later wrappers go around its earlier ones."""
