@@ -100,6 +100,10 @@ class Recording:
 
     @contextmanager
     def _in_fp32(self) -> Iterator[None]:
-        precision = replace(self.strategy.precision, name="fp32")
-        with assigned(self.strategy, "precision", precision), assigned(self.runner, "compiler", None):
+        """With gradient checkpointing, since fp32 would take three times the memory that the run needs."""
+        with (
+            assigned(self.strategy, "precision", replace(self.strategy.precision, name="fp32")),
+            assigned(self.runner, "compiler", None),
+            assigned(self.runner, "recompute", True),
+        ):
             yield
