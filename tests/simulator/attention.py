@@ -2,7 +2,6 @@
 
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 
 import torch
 
@@ -18,27 +17,28 @@ def plain(query, key, value, boundaries, scale, causal, window=None, **more):
     `more` may have `softcap`, `global_first`, `sinks`, and for keyed dropout `rate`, `keys` and `columns`.
     """
     key, value = (tensor.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    lengths = [*boundaries.diff().tolist(), len(query) - int(boundaries[-1])]
     outputs = []
-    for start, end in pairwise(boundaries.tolist()):
-        scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), key[start:end]) * scale
+    for start, q, k, v in zip(boundaries[:-1], *(one.split(lengths) for one in (query, key, value)), strict=False):
+        scores = torch.einsum("qhd,khd->hqk", q.float() * scale, k)
         if cap := more.get("softcap"):
             scores = (scores / cap).tanh() * cap
-        places = torch.arange(end - start)
+        places = torch.arange(len(q))
         distance = places[:, None] - places
-        hidden = distance.abs() >= (window or end - start)
+        hidden = distance.abs() >= (window or len(q))
         if more.get("global_first"):
             hidden &= (places[:, None] > 0) & (places > 0)
-        scores = scores.masked_fill(hidden | (distance < 0) & causal, -torch.inf)
-        total = scores.logsumexp(-1, keepdim=True)
-        if (sinks := more.get("sinks")) is not None:
-            total = total.logaddexp(sinks.float()[:, None, None])
-        weights = (scores - total).exp()
+        scores = scores + torch.where(hidden | (distance < 0) & causal, -torch.inf, 0)
+        if (sinks := more.get("sinks")) is None:
+            weights = scores.softmax(-1)
+        else:
+            weights = torch.cat([scores, sinks.float()[:, None, None].expand(-1, len(q), 1)], -1).softmax(-1)[..., :-1]
         if rate := more.get("rate"):
-            products = more["keys"][start:end] * more["columns"][:, :, : end - start]
+            products = more["keys"][start : start + len(q)] * more["columns"][:, :, : len(q)]
             weights = weights * (products.double() / 2**32 + 0.5 >= rate) / (1 - rate)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, value[start:end]))
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
     # Past the last boundary, a kernel leaves its output as it found it.
-    outputs.append(value.new_full((len(query) - int(boundaries[-1]), *value.shape[1:]), torch.nan))
+    outputs.append(value.new_full((lengths[-1], *value.shape[1:]), torch.nan))
     return torch.cat(outputs).to(query.dtype)
 
 

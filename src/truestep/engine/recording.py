@@ -15,7 +15,7 @@ from truestep.engine.micro_batches import GlobalBatch, MicroBatch
 from truestep.models.packed.sizes import Size
 from truestep.models.proof import Digest, verify
 
-_STEPS_FOR_EACH_GRAPH = 10  # Proving and recording one takes the host about as long as six eager passes.
+_STEPS_FOR_EACH_GRAPH = 6  # Recording and proving one takes the host about as long as two eager passes.
 _FEWEST_GRAPHS, _MOST_GRAPHS = 2, 32
 _POOL_SHARE = 0.25  # Of the memory that the run leaves for activations.
 
@@ -32,8 +32,7 @@ class Recording:
             self.runner.block_size, self.runner.device, self.strategy.precision.dtype
         )
         self.allowance = max(_FEWEST_GRAPHS, total_steps // _STEPS_FOR_EACH_GRAPH)  # Graphs still to record.
-        # For each size that is proved, each gradient's distance from fp32, as a share of its norm.
-        self._rounding: dict[Size, Tensor] = {}
+        self._rounding: Tensor | None = None  # Each gradient's distance from fp32, as a share of its norm.
 
     def suits(self, batch: GlobalBatch) -> bool:
         """Whether the host is this batch's bottleneck, even with the filling and with no prefix shared."""
@@ -56,9 +55,9 @@ class Recording:
             if all(size.tokens > other.tokens for other in passes.graphs):
                 passes.forget()
             if len(passes.graphs) < _MOST_GRAPHS:
-                if size not in self._rounding:
-                    self._rounding[size] = self._prove_filling(micro, batch, step, scale, eager_loss)
-                self._record(size, micro, batch, step, scale)
+                if self._rounding is None:
+                    self._rounding = self._prove_filling(micro, batch, step, scale, eager_loss)
+                self._record(micro, batch, step, scale, self._rounding)
             if passes.pool.bytes > _POOL_SHARE * self.runner.room.free(self.runner.device):
                 self.most_tokens = max(passes.graphs).tokens - 1
                 passes.forget()
@@ -80,15 +79,15 @@ class Recording:
             rounded = self._gradient(*self.passes.collate(micro, batch.totals, scale, step), micro).finite()
         return rounded.distances(exact) / rounded.rows.norm(dim=1).clamp(min=1e-30)
 
-    def _record(self, size: Size, micro: MicroBatch, batch: GlobalBatch, step: int, scale: float) -> None:
-        """A replay runs the kernels of an unrecorded pass, so only the order of their atomic sums may differ."""
+    def _record(self, micro: MicroBatch, batch: GlobalBatch, step: int, scale: float, rounding: Tensor) -> None:
+        """Record a graph, and compare its replay with an unrecorded pass. Only the order of atomic sums may differ."""
         with self.weights():
             gradient = partial(self._gradient, *self.passes.collate(micro, batch.totals, scale, step), micro)
             expected = gradient().finite()
             self.allowance -= 1
             # With another step's keys and another scale, so that a value which is baked in shows.
-            self.passes.record(size, self.passes.collate(micro, batch.totals, scale / 2, step + 1)[1])
-            verify(gradient(), expected, self._rounding[size] * expected.rows.norm(dim=1) / 2)
+            self.passes.record(*self.passes.collate(micro, batch.totals, scale / 2, step + 1))
+            verify(gradient(), expected, rounding * expected.rows.norm(dim=1) / 2)
 
     def _gradient(self, size: Size, inputs: Inputs, micro: MicroBatch) -> Digest:
         self.passes.clear()
