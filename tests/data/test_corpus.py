@@ -196,3 +196,17 @@ def test_bad_corpora_are_refused(tmp_path, name, content, settings, message):
         partial(load_corpus, causal=True)(
             CorpusSettings(train=tmp_path / name, **settings), Schema("causal", max_length=8), tiny.tokenizer("gpt2"), 0
         )
+
+
+def test_the_holdout_takes_whole_documents():
+    def words_on_both_sides(**given):
+        rows = [{"text": f"{word} " * 22} for word in tiny.WORDS]
+        settings, tokenizer = CorpusSettings(train=[rows], text="text", **given), tiny.tokenizer("gpt2")
+        splits = load_corpus(settings, Schema("causal", max_length=8), tokenizer, 0, causal=True)
+        assert 9 <= len(splits.evals["holdout"]) <= 12
+        return set.intersection(
+            *({ids[0] for ids in sequences(side)} for side in (splits.train, splits.evals["holdout"]))
+        )
+
+    assert not words_on_both_sides()
+    assert words_on_both_sides(group="none")

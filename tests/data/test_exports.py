@@ -301,7 +301,7 @@ def test_a_header_inside_a_file_without_one_is_left_out(save, header, line):
 
 def test_unused_sentences_are_named(capsys):
     rows = [{"title": f"Order trouble {at}", "who": "Ann Lee", "body": t, "label": c} for at, (t, c) in enumerate(ONE)]
-    read(rows)
+    read(rows, text="body")
     assert '"title" is not used. To read both as a pair, give --text "title" "body"' in capsys.readouterr().err
     read(rows, text=["title", "body"])
     assert not capsys.readouterr().err

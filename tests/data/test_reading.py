@@ -46,7 +46,8 @@ def with_labels(cells, name="label", **flags):
         ({"Satz": PROSE, "Klasse": ["a", "b"]}, ("Satz",), "Klasse"),
         ({"n": "{}", "ticketId": ["7", "8"], "day": ["2024-01-02", "2024-01-03"], "who": "Ann Lee{}", "what": PROSE,
           "team": ["a", "b"]}, ("what",), "team"),
-        ({"subject": OTHER_PROSE, "body": PROSE, "via": ["web", "mail"], "Topic": ["a", "b"]}, ("body",), "Topic"),
+        ({"subject": OTHER_PROSE, "body": PROSE, "via": ["web", "mail"], "Topic": ["a", "b"]}, ("subject", "body"),
+         "Topic"),
         ({"hypothesis": PROSE, "premise": OTHER_PROSE, "label": [0, 1]}, ("premise", "hypothesis"), "label"),
         ({"label": [0, 1], "label_text": ["a", "b"], "text": PROSE}, ("text",), "label"),
         ({"said": PROSE, "need": ["my card is lost", "the parcel is late"]}, ("said",), "need"),
@@ -193,16 +194,10 @@ def test_what_python_and_numpy_print_is_read_back():
         assert list_of(str(np.array(items))) == list_of(str(items)) == items
 
 
-def test_a_mark_for_no_value_is_pointed_out_among_numbers_alone(capsys):
+def test_a_word_for_no_value_is_a_class_among_words(capsys):
     assert with_labels(["yes", "no", "None"]).schema.labels == ("no", "None", "yes")
     assert with_labels(["[bug]", "[idea]"]).schema.task == "classification"
     assert not capsys.readouterr().err
-    with_labels(["0.0", "1.0", "nan"])
-    assert '"nan" counts as a class' in capsys.readouterr().err
-    with_labels(["-1", "0", "1"])
-    assert not capsys.readouterr().err
-    with_labels(["-1", "0", "1", "2"])
-    assert '"-1" counts as a class' in capsys.readouterr().err
 
 
 def test_an_empty_list_is_a_label_and_an_empty_cell_is_none():
@@ -272,12 +267,12 @@ def test_every_row_is_accounted_for(tmp_path, capsys):
     path = tmp_path / "a.csv"
     path.write_text("text,label\none,a\n,a\nthree,\ntext,label\n,\nfive,A\nsix,b\n")
     reading = read(path)
-    assert reading.schema.labels == ("A", "a", "b")
+    assert reading.schema.labels == ("a", "b")
     assert reading.account() == (
         f"{path}: 3 rows; left out 2 with no text (line 3, line 6), 1 with no label (line 4), "
         "1 repeating the header (line 5)."
     )
-    assert '"A" and "a" look alike' in capsys.readouterr().err
+    assert '"A" merged into the class "a"' in capsys.readouterr().err
 
 
 def test_a_total_is_not_a_score():

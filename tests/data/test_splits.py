@@ -118,7 +118,8 @@ def test_refusals(settings, message):
         (["bad", "good"], ("GOOD", "SO-SO", "BAD"), [2, 0]),
         (["2", "0", "1"], ("GOOD", "SO-SO", "BAD"), [2, 0, 1]),
         (["1", "0"], ("0", "1"), [1, 0]),
-        (["good", "awful"], ("awful", "good"), [1, 0]),
+        (["good", "awful"], ("GOOD", "SO-SO", "BAD", "awful"), [0, 3]),
+        (["fine", "awful"], ("awful", "fine"), [1, 0]),
     ],
 )
 def test_a_models_labels_are_kept_where_they_fit(cells, labels, targets):

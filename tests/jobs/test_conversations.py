@@ -60,7 +60,7 @@ def spelled_out(text, tokenizer):
         ("tool-calls.jsonl", "tools", CALLING, '"tools" is read as'),
         ("function-calls.json", "tools", CALLING, '"tools" is read as'),
         ("reasoning-field.jsonl", "reasoning-field", ASKED + "«<think>{why}</think>{result}»", None),
-        ("reasoning-field.jsonl", "plain", ASKED + "«{result}»", 'does not use "reasoning_content"'),
+        ("reasoning-field.jsonl", "plain", ASKED + "«<think>{why}</think>{result}»", 'place for "reasoning_content"'),
         ("reasoning-field.jsonl", "cuts-reasoning", ASKED + "<think>«{why}</think>{result}»", None),
         ("reasoning-inline.jsonl", "cuts-reasoning", ASKED + "<think>«{why}</think>{result}»", None),
         ("weight.jsonl", "plain", RETRIED, None),
@@ -75,8 +75,8 @@ def spelled_out(text, tokenizer):
         (
             "late-system.jsonl",
             "first-system-only",
-            "[user]Hello.[assistant]«Hello.»" + ASKED + "«{result}»",
-            r'line 1\), .* drops .*"system".*\n.*line 2\), .* drops .*"developer"',
+            "[user]Hello.[assistant]«Hello.»[user]Answer in digits.\n\n{sum}[assistant]«{result}»",
+            r'line 1\), .* "system" message, so it is joined.*\n.*line 2\), .* "developer" message, so',
         ),
         ("code.jsonl", "plain", "[user]def {f}():[assistant]«\n    return {n}»", None),
         ("verdicts.jsonl", "plain", ASKED + "«{result}»", "2 rows; left out 2 marked as false"),
@@ -175,11 +175,8 @@ def test_changing_any_field_changes_the_update_or_a_message_names_it(name, capsy
             field = "tools" if path[0] == "tools" else path[-1]
             if field in ("role", "content"):  # These are named by their message.
                 is_last = path[1] == len(messages) - 1
-                field = (
-                    "after the last answer"
-                    if is_last
-                    else f'drops the "content" of a "{"" if field == "role" else messages[path[1]]["role"]}'
-                )
+                assert is_last or field == "role", "all other text reaches the model"
+                field = "after the last answer" if is_last else "so it is joined"
             assert re.search(rf'["., ]{field}', notes), path
 
 

@@ -82,7 +82,7 @@ def test_they_are_printed_and_recorded_and_a_resume_takes_them_from_the_record(f
     errors = command(*flags, "--out", "calm", "--epochs", 2)[2]
     assert "model: --head-init probe --pooling mean --batch-size 16 --lr 0.0003 --select last\n" in errors
     assert recorded("calm") == SMALL | {"epochs": 2}
-    assert derived_in(Path("calm/config.yaml")) == {*SMALL, "metric"} - {"epochs"}
+    assert derived_in(Path("calm/config.yaml")) == {*SMALL, "metric", "max_length"} - {"epochs"}
 
     command(*flags, "--out", "run", "--epochs", 2, "--stop-after", 1)
     monkeypatch.setattr("truestep.jobs.defaults._SMALL_BATCH_SIZE", 4)

@@ -145,7 +145,7 @@ def test_a_task_that_has_no_label_for_a_text_is_refused(train):
 @pytest.mark.parametrize("texts", [1, 2])
 def test_windows_hold_every_token_as_the_stock_tokenizer_would_frame_it(kind, texts):
     rng, tokenizer = random.Random(0), tiny.tokenizer(kind)
-    words = [*tiny.WORDS, "[SEP]", "[UNK]"]  # In a text, these are text.
+    words = [*tiny.WORDS, "[UNK]"]  # In a text, that counts as one of its tokens.
     inputs = [tuple(" ".join(rng.choices(words, k=rng.randint(1, 30))) for _ in range(texts)) for _ in range(40)]
     room = 16 - tokenizer.num_special_tokens_to_add(pair=texts == 2)
     for row, (windows, cut) in zip(inputs, tokenise_in_windows(inputs, tokenizer, 16), strict=True):

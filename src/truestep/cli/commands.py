@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from truestep.cli import summary
 from truestep.cli.flags import Parser
 from truestep.core.messages import is_main_process, plural
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.core.settings import Settings
+from truestep.jobs.inputs.settings import ColumnSettings, LengthSettings
 from truestep.jobs.launch import launch
 from truestep.jobs.settings import JOBS, BenchSettings
 from truestep.models.settings import GenerationSettings, ModelSettings
 
 Given = dict[str, Any]
+Group = TypeVar("Group", bound=Settings)
 _MODEL = "A run's folder or its model/, an exported folder, or a name on the hub."
 _COMMON = ("model", "train", "eval", "out", "epochs", "batch_size", "lr")
 _FIRST_FLAGS = {
@@ -48,8 +50,8 @@ def _model_and_file(parser: Parser) -> None:
     parser.add_settings(GenerationSettings)
 
 
-def _generation(given: Given) -> GenerationSettings:
-    return GenerationSettings.parse({name: given.pop(name) for name in GenerationSettings.names() if name in given})
+def _take(group: type[Group], given: Given) -> Group:
+    return group.parse({name: given.pop(name) for name in group.names() if name in given})
 
 
 def _declare_job(job: str, parser: Parser) -> None:
@@ -78,6 +80,7 @@ def _demo(given: Given) -> None:
 
 def _declare_evaluate(parser: Parser) -> None:
     _model_and_file(parser)
+    parser.add_settings(LengthSettings)
     parser.add_argument(
         "--mistakes", metavar="OUT.csv", help="List the rows with their lines, the least believed label first."
     )
@@ -86,7 +89,8 @@ def _declare_evaluate(parser: Parser) -> None:
 
 def _evaluate(given: Given) -> None:
     options = {name: given.pop(name) for name in ("model", "file", "device", "mistakes")}
-    as_json, generation = given.pop("json"), _generation(given)
+    as_json, generation = given.pop("json"), _take(GenerationSettings, given)
+    options["lengths"] = _take(LengthSettings, given)
     columns = ColumnSettings.parse(given)
     from truestep.jobs.evaluate import evaluate
     from truestep.runs.files import to_json
@@ -106,7 +110,7 @@ def _declare_predict(parser: Parser) -> None:
 
 def _predict(given: Given) -> None:
     options = {name: given.pop(name) for name in ("model", "file", "out", "probabilities", "device", "min_confidence")}
-    options["generation"] = _generation(given)
+    options["generation"] = _take(GenerationSettings, given)
     columns = ColumnSettings.parse(given)
     from truestep.jobs.predict import predict
 
@@ -116,6 +120,7 @@ def _predict(given: Given) -> None:
 def _declare_inspect(parser: Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="The file to read.")
     parser.add_argument("--model", help="Also show the rows as this model's tokens.")
+    parser.add_argument("--chat-template", metavar="FILE", help="With --model, as in finetune.")
     _json_flag(parser)
     parser.add_settings(ColumnSettings)
 
@@ -124,7 +129,8 @@ def _inspect(given: Given) -> None:
     from truestep.jobs.inspect import inspect
 
     file, model, as_json = (given.pop(name) for name in ("file", "model", "json"))
-    inspect(file, ColumnSettings.parse(given), as_json=as_json, model=model)
+    template = given.pop("chat_template")
+    inspect(file, ColumnSettings.parse(given), as_json=as_json, model=model, chat_template=template)
 
 
 def _declare_export(parser: Parser) -> None:

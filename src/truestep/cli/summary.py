@@ -28,6 +28,8 @@ def of_run(result: "RunResult") -> str:
             f"  * The thresholds were tuned on these rows, which flatters their scores. Before, {tuned['metric']} "
             f"was {_number(tuned['untuned_score'])}."
         ]
+    if worse := details.get("worse"):
+        lines += ["", worse[0].upper() + worse[1:]]
     if "compression" in details:
         lines += ["", *_compression(details["compression"], details["metric"])]
     if not TASKS[details["task"]].reads_rows:
@@ -40,9 +42,18 @@ def of_run(result: "RunResult") -> str:
 
 
 def of_evaluation(scores: Mapping[str, Any]) -> str:
-    ranges = scores["intervals"]
-    rows = [[name, _number(value), interval_text(ranges.get(name))] for name, value in scores["metrics"].items()]
-    lines = [plural(scores["examples"], "example"), *aligned([["", "", "95% interval"], *rows] if ranges else rows)]
+    lines, title = [], plural(scores["examples"], "example")
+    if unseen := scores.get("unseen"):
+        if unseen["metrics"]:
+            lines = [
+                f"{plural(unseen['examples'], 'unseen example')}, which tell how new rows will score",
+                *_metrics(unseen),
+                "",
+            ]
+        title += f", of which the model has seen {scores['seen']:,} in training"
+    if scores.get("truncated"):
+        title += f"; {scores['truncated']:,} cut at --max-length"
+    lines += [title, *_metrics(scores)]
     if baseline := scores.get("baseline"):
         lines += ["", f"Always answering {baseline['label']!r} would give an accuracy of {baseline['accuracy']:.4f}."]
     if classes := scores.get("classes"):
@@ -54,14 +65,31 @@ def of_evaluation(scores: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _metrics(scores: Mapping[str, Any]) -> list[str]:
+    ranges = scores["intervals"]
+    rows = [[name, _number(value), interval_text(ranges.get(name))] for name, value in scores["metrics"].items()]
+    return aligned([["", "", "95% interval"], *rows] if ranges else rows)
+
+
 def _scores(sets: Sequence[ScoredSet]) -> list[str]:
     names = list(sets[0].metrics)
     rows = [["", *names]]
     for one in sets:
-        rows.append([one.name + " *" * one.is_tuned_on, *(_number(one.metrics[name]) for name in names)])
-        if one.intervals:
-            rows.append(["  95% interval", *(interval_text(one.intervals.get(name)) for name in names)])
-    return aligned(rows)
+        for part in (one.unseen, one) if one.unseen and one.unseen.metrics else (one,):
+            rows.append([part.name + " *" * one.is_tuned_on, *(_number(part.metrics.get(name)) for name in names)])
+            if part.intervals:
+                rows.append(["  95% interval", *(interval_text(part.intervals.get(name)) for name in names)])
+        if one.before:
+            rows.append(["  before training", *(_number(one.before.get(name)) for name in names)])
+    seen = [
+        (one.name, one.examples - (one.unseen.examples or 0), one.examples)
+        for one in sets
+        if one.unseen and one.examples
+    ]
+    return [
+        *aligned(rows),
+        *(f"  The model has trained on {count:,} of the {rows:,} rows of {name}." for name, count, rows in seen),
+    ]
 
 
 def _compression(sides: Mapping[str, Any], metric: str | None) -> list[str]:

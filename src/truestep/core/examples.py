@@ -23,6 +23,10 @@ class Schema:
     max_target_length: int | None = None  # Of an encoder-decoder, whose `max_length` is the source's.
     options: dict[str, Any] = field(default_factory=dict, hash=False)  # A task's own, as JSON can hold them.
 
+    def is_part_of(self, other: "Schema") -> bool:
+        """Whether `other` has the same task, and these labels before any that it adds."""
+        return self.task == other.task and other.labels[: len(self.labels)] == self.labels
+
 
 @dataclass(frozen=True)
 class Head:

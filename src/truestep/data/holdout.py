@@ -1,8 +1,9 @@
 """The rows that are set aside for evaluation when there is no file for it."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from itertools import compress, groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,32 +12,42 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Integers, Record
 from truestep.core.keys import generator
 from truestep.core.messages import plural
+from truestep.data.groups import Classes, copies, rows_by_class
 
 DEFAULT_SHARE = 0.1
 DEFAULT_MOST = 2000
+NO_FOLD = -1  # Of a row that every fold's model trains on.
 
 
-def text_keys(records: Sequence[Record]) -> NDArray[np.int64]:
-    """Equal numbers for records whose texts differ at most in case and spacing. They hold within one process."""
-    texts = (record.group or "\0".join(record.texts + record.choices) for record in records)
-    keys = (hash(" ".join(text.casefold().split())) for text in texts)
-    return np.fromiter(keys, dtype=np.int64, count=len(records))
+class Past(NamedTuple):
+    """For each row, what the runs behind the starting model did with it."""
+
+    trained: NDArray[np.bool_]
+    held: NDArray[np.bool_]
 
 
 def hold_out(
-    records: Sequence[Record], share: float | None, seed: int, classes: Callable[[Record], Sequence[int]]
+    records: Sequence[Record],
+    share: float | None,
+    seed: int,
+    classes: Classes,
+    groups: Integers | None = None,
+    past: Past | None = None,
 ) -> tuple[list[Record], list[Record]]:
     """Split into training and held-out rows, each in its original order.
 
-    Rows with the same text form a group, which stays on one side. The groups are shuffled, sorted by target and then
-    taken at even intervals, which stratifies classes and scores alike. The last group of a class is never taken.
+    A group stays on one side; unless they are given, rows with the same text form one. The groups are shuffled, sorted
+    by target and then taken at even intervals, which stratifies classes and scores alike. The last group of a class is
+    never taken, and nor is one with a row that the model has trained on. Rows that were held out before make up for
+    those, so that no more than the share of new rows goes untrained.
     """
     wanted = min(DEFAULT_SHARE * len(records), DEFAULT_MOST) if share is None else share * len(records)
     wanted = min(max(1, round(wanted)), len(records) - 1)
-    leaders = _leaders(records)
+    leaders = copies(records) if groups is None else groups
     members = np.argsort(leaders, kind="stable")
     sizes = np.bincount(leaders, minlength=len(records))
     ends = np.cumsum(sizes)
+    quotas = _quotas(leaders, sizes, wanted, past)
 
     left = Counter(index for record in records for index in classes(record))
     held = np.zeros(len(records), dtype=bool)
@@ -54,36 +65,57 @@ def hold_out(
         return True
 
     random = generator(seed, "holdout")
-    shuffled = random.permutation(np.unique(leaders)).tolist()
+    shuffled = [leader for leader in random.permutation(np.unique(leaders)).tolist() if quotas[leader]]
     order = sorted(shuffled, key=lambda row: records[row].target)
     due = random.uniform(-0.5, 0.5)
-    for leader, size in zip(order, sizes[order].tolist(), strict=True):
-        due += size * wanted / len(records)
-        if due >= size / 2:
+    for leader, size, quota in zip(order, sizes[order].tolist(), quotas[order].tolist(), strict=True):
+        due += quota
+        if due >= size / 2 or quota == size:
             take(leader)
             due -= size  # Even if the group had to stay, or the next class would pay for a run of one-row classes.
+    if groups is not None:  # The intervals may step over a class whose rows lie in a few large groups.
+        shares, ranks = (quotas / np.maximum(sizes, 1))[leaders], {leader: at for at, leader in enumerate(shuffled)}
+        for rows in rows_by_class(records, classes).values():
+            if not held[rows].any() and round(shares[rows].sum(), 6) >= 1:
+                own = ranks.keys() & set(leaders[rows].tolist())
+                any(take(leader) for leader in sorted(own, key=lambda leader: (sizes[leader], ranks[leader])))
     if not held.any():
         any(take(leader) for leader in shuffled)
     return list(compress(records, ~held)), list(compress(records, held))
 
 
-def assign_folds(records: Sequence[Record], count: int, seed: int) -> Integers:
-    """Each row's fold. Rows with the same text form a group, which stays in one.
+def _quotas(leaders: Integers, sizes: Integers, wanted: int, past: Past | None) -> NDArray[np.float64]:
+    """How many rows each group adds to what is due to the hold-out."""
+    quotas = sizes * wanted / len(leaders)
+    if past is not None:
+        trained, held = (np.bincount(leaders, rows, len(leaders)) > 0 for rows in past)
+        held &= ~trained
+        quotas[trained | held] = 0
+        quotas[held] = sizes[held] * min(1, (wanted - quotas.sum()) / max(1, sizes[held].sum()))
+    return quotas
+
+
+def assign_folds(
+    records: Sequence[Record], count: int, seed: int, groups: Integers | None = None, past: Past | None = None
+) -> Integers:
+    """Each row's fold. A group stays in one, or has `NO_FOLD` if the model has trained on any of its rows.
 
     The groups are shuffled and sorted by target. Each goes to the fold with the fewest rows of its target, and among
     those to the smallest, which stratifies classes and scores alike.
     """
-    leaders = _leaders(records)
+    leaders = copies(records) if groups is None else groups
     sizes = np.bincount(leaders, minlength=len(records))
-    shuffled = generator(seed, "folds").permutation(np.unique(leaders)).tolist()
+    unseen = np.setdiff1d(leaders, [] if past is None else leaders[past.trained])
+    shuffled = generator(seed, "folds").permutation(unseen).tolist()
     if len(shuffled) < count:
+        new = " that the model has not trained on" * bool(past and past.trained.any())
         raise InputError(
-            f"--folds {count} needs a distinct text for each fold, and there are {plural(len(shuffled), 'text')}. "
-            "Give fewer folds."
+            f"--folds {count} needs a distinct text for each fold, and there are {plural(len(shuffled), 'text')}{new}. "
+            f"Give fewer folds{', or start from a model that has not seen these rows' * bool(new)}."
         )
     # Large groups go first, so that small ones can even out what they leave.
     order = sorted(shuffled, key=lambda row: (records[row].target, -sizes[row]))
-    folds, totals = np.zeros(len(records), dtype=np.int64), np.zeros(count, dtype=np.int64)
+    folds, totals = np.full(len(records), NO_FOLD), np.zeros(count, dtype=np.int64)
     for _, alike in groupby(order, key=lambda row: records[row].target):
         of_target = np.zeros_like(totals)
         for leader in alike:
@@ -93,17 +125,6 @@ def assign_folds(records: Sequence[Record], count: int, seed: int) -> Integers:
     return folds[leaders]
 
 
-def classes_in_one_fold(
-    records: Sequence[Record], folds: Integers, classes: Callable[[Record], Sequence[int]]
-) -> list[int]:
-    folds_of = defaultdict(set)
-    for record, fold in zip(records, folds.tolist(), strict=True):
-        for index in classes(record):
-            folds_of[index].add(fold)
-    return sorted(index for index, found in folds_of.items() if len(found) == 1)
-
-
-def _leaders(records: Sequence[Record]) -> Integers:
-    """For each row, the first with its text. Unlike its hash, that is the same in every process."""
-    _, first, group = np.unique(text_keys(records), return_index=True, return_inverse=True)
-    return first[group]
+def classes_in_one_fold(records: Sequence[Record], folds: Integers, classes: Classes) -> list[int]:
+    by_class = rows_by_class(records, classes).items()
+    return [index for index, rows in by_class if np.ptp(folds[rows]) == 0 and folds[rows[0]] != NO_FOLD]

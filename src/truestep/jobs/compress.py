@@ -15,7 +15,6 @@ from truestep.jobs import finetune, pretrain
 from truestep.jobs.bench import latencies_ms, stored_bytes
 from truestep.jobs.fit import ModelAndData, fit
 from truestep.jobs.inputs.reading import holds_rows_of
-from truestep.jobs.saved_settings import recorded_in
 from truestep.jobs.settings import BenchSettings, CompressSettings, PretrainSettings
 from truestep.jobs.shrink import START_FILE, Shrinking, Start
 from truestep.lowrank import layer
@@ -28,6 +27,8 @@ from truestep.models.quantized import dequantize
 from truestep.parallel.join import join
 from truestep.runs.changes import refuse_changes
 from truestep.runs.folder import RunFolder
+from truestep.runs.migrate import recorded_in
+from truestep.runs.seen import seen_by
 from truestep.tasks.table import TASKS, task_class, trained_for
 from truestep.tasks.task import Task
 from truestep.training.result import RunResult
@@ -123,12 +124,12 @@ def _model_and_data(settings: CompressSettings, pretrained: Pretrained) -> Model
         raise InputError(
             f"a teacher does not combine with the {task.name} task: {task.against_methods}. Give --teacher-weight 0."
         )
-    if prepared.loaded.new:
+    if prepared.loaded.new or prepared.loaded.added:
         raise InputError(f"{settings.model} was not trained for this task with these labels. Fine-tune it first.")
-    if prepared.evals and not (settings.eval or settings.glue):
+    if prepared.evals and not (settings.eval or settings.glue or (prepared.digests and seen_by(pretrained.name))):
         warn(
-            "the scores are on rows held out of --train. The dense model may have trained on them, unless its run had "
-            "the same file, --seed and --holdout. For scores on other rows, give --eval."
+            f"the scores are on rows held out of --train, and {settings.model} has no record of what it "
+            "trained on. It may have trained on these. For scores on other rows, give --eval."
         )
     return prepared
 

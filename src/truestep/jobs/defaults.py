@@ -9,9 +9,9 @@ from truestep.core.settings import flag
 from truestep.engine.settings import DEFAULT_LORA_LR, DEFAULT_LR
 from truestep.jobs.fit import ModelAndData
 from truestep.jobs.head import against_mean, against_probe
-from truestep.jobs.saved_settings import recorded_in
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.averaging import averaging_block
+from truestep.runs.migrate import recorded_in
 from truestep.tasks.settings import TaskSettings
 from truestep.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS
 

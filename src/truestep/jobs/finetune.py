@@ -6,18 +6,26 @@ from functools import partial
 from typing import Any
 
 from truestep.core.callbacks import Callback
+from truestep.core.earlier import differences_noted
 from truestep.core.errors import InputError
 from truestep.core.examples import Examples, Record, Schema
 from truestep.core.messages import say
+from truestep.data.digests import row_digests
+from truestep.data.tokens.transcripts import WHOLE_ANSWERS
 from truestep.jobs.defaults import choose_defaults
 from truestep.jobs.fit import ModelAndData, fit
 from truestep.jobs.head import start_head
-from truestep.jobs.inputs.encode import encode
+from truestep.jobs.identity import began_earlier
+from truestep.jobs.inputs.encode import encode, refuse_idle_template, with_target_length
+from truestep.jobs.inputs.settings import LabelSettings
 from truestep.jobs.inputs.splits import Splits, load_splits
+from truestep.jobs.inputs.unseen import encode_unseen
+from truestep.jobs.seen import RowDigests, inherited
 from truestep.jobs.serving.generated import with_text_scores
 from truestep.jobs.serving.reference import describe_reference
 from truestep.jobs.settings import CompressSettings, FinetuneSettings
 from truestep.models.averaging import averaging_block, freeze
+from truestep.models.dropout import rates
 from truestep.models.embedded import EmbeddedTokens
 from truestep.models.loading import Pretrained
 from truestep.parallel.join import join
@@ -36,8 +44,13 @@ def _prepare_with_defaults(given: FinetuneSettings, pretrained: Pretrained) -> M
     prepared = prepare(given, pretrained)
     defaults = join(given).on_main(lambda: choose_defaults(given, prepared))
     start_head(given.replace(**defaults), prepared)
+    if "dropout" in prepared.task.defaults and (rate := given.replace(**defaults).dropout) is not None:
+        for module, name in rates(prepared.loaded.model):
+            setattr(module, name, rate)
     _note_options(given.replace(**defaults), prepared.task, pretrained)
-    return replace(prepared, resolved=prepared.resolved | defaults)
+    head, loaded = prepared.task.head, prepared.loaded
+    can_do_task = head.bare or not (loaded.new or loaded.added)
+    return replace(prepared, resolved=prepared.resolved | defaults, scores_start=can_do_task)
 
 
 def _note_options(settings: FinetuneSettings, task: Task, pretrained: Pretrained) -> None:
@@ -62,9 +75,13 @@ def load_model_for(
             f"{settings.job} cannot use the {task.name} loss, which measures how far a model has moved from its start. "
             "Give it answers to learn: a file of chats, or --task chat --label COLUMN."
         )
-    renew_head = _announce_other_head(trained_for(pretrained), task)
+    old = trained_for(pretrained)
+    added = len(schema.labels) - len(old.labels) if old and _is_extended(old, schema, settings) else 0
+    renew_head = not added and _announce_other_head(old, task)
+    # A rate that is the task's default holds for this run alone, and stays out of the saved config.
+    dropout = None if settings.dropout == task.defaults.get("dropout") else settings.dropout
     loaded = pretrained.load(
-        task.head, task.output_names, seed=settings.seed, dropout=settings.dropout, renew_head=renew_head
+        task.head, task.output_names, seed=settings.seed, dropout=dropout, renew_head=renew_head, added=added
     )
     if loaded.new and (bias := task.initial_bias(train[row].target for row in range(len(train)))) is not None:
         loaded.start_outputs_at(bias)
@@ -77,6 +94,10 @@ def load_model_for(
             embedded.check(examples, name)
     resolved = {"text": schema.text, "label": schema.label, "choices": schema.choices, "task": schema.task}
     return ModelAndData(task=task, loaded=loaded, resolved=resolved | {"windows": schema.windows}, **data)
+
+
+def _is_extended(old: Schema, new: Schema, settings: LabelSettings) -> bool:
+    return bool(old.labels) and old.is_part_of(new) and settings.new_classes == "add"
 
 
 def _announce_other_head(old: Schema | None, task: Task) -> bool:
@@ -92,36 +113,51 @@ def _announce_other_head(old: Schema | None, task: Task) -> bool:
 
 def _read(settings: FinetuneSettings | CompressSettings, pretrained: Pretrained) -> tuple[Schema, dict[str, Any]]:
     """The part that the first process makes for all."""
-    return encode_splits(load_splits(settings, settings.seed, trained_for(pretrained)), settings, pretrained)
+    splits = load_splits(settings, settings.seed, trained_for(pretrained), inherited(settings))
+    return encode_splits(splits, settings, pretrained)
 
 
 def encode_splits(
     splits: Splits, settings: FinetuneSettings | CompressSettings, pretrained: Pretrained
 ) -> tuple[Schema, dict[str, Any]]:
-    kind, addendum = task_class(splits.schema.task), None
-    schema = kind.fitted(
-        replace(splits.schema, windows=settings.windows), pretrained, settings.max_length, splits.train
-    )
-    if kind.head.encoder_decoder:
-        schema = replace(
-            schema, max_target_length=pretrained.max_length(settings.max_target_length, "--max-target-length")
-        )
-        if splits.evals or splits.test:
-            scoring_libraries()  # Their absence should not show only at the run's end.
-            addendum = partial(with_text_scores, splits.evals, splits.test, str(join(settings).device))
-    elif settings.max_target_length is not None:
-        raise InputError(
-            f"--max-target-length is for an encoder-decoder, and this task is {schema.task}. Leave it out."
-        )
+    schema, addendum = _fitted(splits, settings, pretrained), None
+    task, shown, unseen = task_for(schema), next(iter(splits.evals.values()), []), splits.unseen
+    evals: dict[str, Sequence[Record]] = dict(splits.evals)
+    # An earlier release scored its hold-out without the other rows, and those scores still choose the best step.
+    if splits.is_held_out and not began_earlier(settings):
+        evals = {name: task.scored_apart(shown, splits.train) for name in evals}
+    digests = RowDigests(splits.digests, row_digests(shown if splits.is_held_out else []))
+    if task.head.encoder_decoder and (splits.evals or splits.test):
+        scoring_libraries()  # Their absence should not show only at the run's end.
+        addendum = partial(with_text_scores, splits.evals, splits.test, unseen, str(join(settings).device))
 
-    def encoded(records: list[Record], name: str) -> Examples:
+    def encoded(records: Sequence[Record], name: str) -> Examples:
         return encode(records, schema, pretrained.tokenizer, name=name)
 
-    return schema, {
-        "train": encoded(splits.train, "training data"),
-        "evals": {name: encoded(records, name) for name, records in splits.evals.items()},
-        "test": None if splits.test is None else encoded(splits.test, "test data"),
-        "metric": splits.metric,
-        "shown": next(iter(splits.evals.values()), []),
-        "addendum": addendum,
-    }
+    with differences_noted(began_earlier(settings)) as differences:
+        return schema, {
+            "train": encoded(splits.train, "training data"),
+            "evals": {name: encoded(records, name) for name, records in evals.items()},
+            "test": None if splits.test is None else encoded(splits.test, "test data"),
+            "unseen": {name: encode_unseen(part, schema, pretrained.tokenizer) for name, part in unseen.items()},
+            "digests": digests,
+            "metric": splits.metric,
+            "shown": shown,
+            "addendum": addendum,
+            "differences": differences,
+        }
+
+
+def _fitted(splits: Splits, settings: FinetuneSettings | CompressSettings, pretrained: Pretrained) -> Schema:
+    """Add to the schema what follows from the settings and the model, such as its lengths."""
+    kind, length, target_length = task_class(splits.schema.task), settings.max_length, settings.max_target_length
+    refuse_idle_template(settings.chat_template, splits.schema)
+    if length is None and settings.teacher and not kind.against_methods:
+        length = min(pretrained.max_length(None), Pretrained(settings.teacher).max_length(None))
+    if (is_earlier := began_earlier(settings)) and kind.head.encoder_decoder:
+        target_length = pretrained.block_length(target_length)
+    schema = with_target_length(replace(splits.schema, windows=settings.windows), target_length)
+    schema = kind.fitted(schema, pretrained, length, splits.train)
+    if is_earlier:  # That release cut an answer wherever the length fell.
+        schema.options.pop(WHOLE_ANSWERS, None)
+    return schema

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from truestep.core.settings import IN_MEMORY
 from truestep.data.plan import BatchPlan, balanced_shares
 from truestep.engine.engine import Engine
 from truestep.jobs import identity
+from truestep.jobs.seen import RowDigests, record_rows
 from truestep.jobs.settings import JobSettings
 from truestep.models.averaging import averaging_block, remove_averaging
 from truestep.models.conversion.kind import attention_of
@@ -52,6 +53,10 @@ class ModelAndData:
     metric: str | None = None  # The deciding one, where the data prescribes it.
     shown: Sequence[Record] = ()  # The first evaluation set as text, for the report's mistakes.
     addendum: Callable[[dict[str, Any], Path], dict[str, Any]] | None = None  # As in `RunSpec`.
+    unseen: Mapping[str | None, Examples] = field(default_factory=dict)  # As in `RunSpec`.
+    scores_start: bool = False  # Likewise.
+    digests: RowDigests | None = None  # A corpus has none.
+    differences: Collection[str] = ()  # How the rows are read otherwise than by the release that began the run.
 
 
 def fit(
@@ -62,8 +67,9 @@ def fit(
 
 def plan_run(settings: Job, prepare: Callable[[Job, Pretrained], ModelAndData]) -> RunSpec:
     started = time.perf_counter()
+    settings = identity.resumed(settings)
     identity.admit(settings)
-    pretrained = Pretrained(settings.model)
+    pretrained = Pretrained(settings.model, getattr(settings, "chat_template", None))
     pretrained.keeps_towers = settings.out is None or RunFolder(settings.out).revision(settings) > 0
     pretrained.quantize, pretrained.is_sharded = settings.quantize, settings.splits_weights
     prepared = prepare(settings, pretrained)
@@ -87,7 +93,8 @@ def _resolve(prepared: ModelAndData, settings: JobSettings) -> JobSettings:
 def _with_room_for_references(prepared: ModelAndData) -> ModelAndData:
     evals = {name: Referenced(examples) for name, examples in prepared.evals.items()}
     test = None if prepared.test is None else Referenced(prepared.test)
-    return replace(prepared, train=Referenced(prepared.train), evals=dict(evals), test=test)
+    unseen = {name: Referenced(examples) for name, examples in prepared.unseen.items()}
+    return replace(prepared, train=Referenced(prepared.train), evals=dict(evals), test=test, unseen=unseen)
 
 
 def _describe(prepared: ModelAndData, given: JobSettings, started: float) -> RunSpec:
@@ -115,8 +122,15 @@ def _describe(prepared: ModelAndData, given: JobSettings, started: float) -> Run
     if settings.precision == "auto" and join(settings).device.type == "cpu":
         suggest_bf16(model, sum(example.tokens for example in examples(0)) * settings.total_steps(plan.steps_per_epoch))
     # Taken now, while the model is whole.
-    contents = identity.contents(in_effect, model, task, train, prepared.evals, prepared.test)
+    contents = identity.contents(in_effect, model, task, train, prepared.evals, prepared.test, prepared.differences)
     evaluator = TaskEvaluator(loss.runner, task)
+
+    def begin(engine: Engine, folder: RunFolder | None, steps: int) -> None:
+        if folder is not None:
+            engine.world.on_main(lambda: record_rows(settings, prepared.digests, plan, steps, folder.path))
+        sets = [train, *prepared.evals.values(), prepared.test, *prepared.unseen.values()]
+        fill_references(evaluator, plan, sets, engine, folder, steps)
+
     return RunSpec(
         model,
         batches,
@@ -126,7 +140,9 @@ def _describe(prepared: ModelAndData, given: JobSettings, started: float) -> Run
         train=train,
         evals=prepared.evals,
         test=prepared.test,
-        begin=partial(fill_references, evaluator, plan, [train, *prepared.evals.values(), prepared.test]),
+        unseen=prepared.unseen,
+        scores_start=prepared.scores_start,
+        begin=begin,
         contents=lambda _: contents,
         derived=given.derived(settings),
         how_to_resume=_how_to_resume(settings),

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stderr
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any, cast
 
 import numpy as np
@@ -19,14 +20,17 @@ from truestep.core.errors import InputError, RunError
 from truestep.core.examples import Examples, Integers, Schema
 from truestep.core.messages import plural, say, warn
 from truestep.data.formats.cells import listing
-from truestep.data.holdout import assign_folds, classes_in_one_fold
+from truestep.data.holdout import classes_in_one_fold
 from truestep.data.tokens.store import ExampleStore
 from truestep.jobs.defaults import choose_defaults
 from truestep.jobs.finetune import encode_splits, load_model_for
 from truestep.jobs.fit import ModelAndData, plan_run
 from truestep.jobs.fold_scores import with_folds
 from truestep.jobs.head import against_probe, start_head
+from truestep.jobs.identity import began_earlier
+from truestep.jobs.inputs.encode import encode
 from truestep.jobs.inputs.splits import load_splits
+from truestep.jobs.seen import inherited
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.loading import Pretrained
 from truestep.parallel.join import join
@@ -54,7 +58,7 @@ def cross_validate(given: FinetuneSettings, callbacks: Sequence[Callback] = ()) 
             train, held = rows.split(fold)
             say(f"Fold {fold + 1} of {given.folds}: training without its {plural(len(held), 'row')}.")
             own = settings.replace(out=str(folder.fold_path(fold)), track=())
-            spec = replace(rows.plan(own, train=train, test=None), how_to_resume=how_to_resume)
+            spec = replace(rows.plan(own, train=train, test=None, unseen={}, digests=None), how_to_resume=how_to_resume)
             if not (loop := _run_fold(spec, held, folder, callbacks)).finished:
                 return RunResult(folder.path, loop.state.step, complete=False)
             del spec, loop
@@ -72,11 +76,12 @@ class _Rows:
     schema: Schema
     data: dict[str, Any]
     folds: Integers  # Each training row's.
+    held: list[Examples]  # What each fold is scored on.
 
     def prepare_first(self, given: FinetuneSettings, pretrained: Pretrained) -> ModelAndData:
         """Read the files, and derive from all rows the settings that every fold then shares."""
         world = join(given)
-        self.schema, self.data, self.folds = world.on_main(lambda: _read(given, pretrained))
+        self.schema, self.data, self.folds, self.held = world.on_main(lambda: _read(given, pretrained))
         prepared = load_model_for(given, pretrained, self.schema, self.data)
         defaults = world.on_main(lambda: choose_defaults(given, prepared)) | {"select": "last"}
         settings = given.replace(**defaults)
@@ -98,23 +103,33 @@ class _Rows:
 
     def split(self, fold: int) -> tuple[Examples, Examples]:
         """The other folds' examples, and this one's."""
-        sides, examples = (self.folds != fold, self.folds == fold), self.data["train"]
-        others, own = (ExampleStore(examples[row] for row in np.flatnonzero(side)) for side in sides)
-        return others, own
+        examples = self.data["train"]
+        return ExampleStore(examples[row] for row in np.flatnonzero(self.folds != fold)), self.held[fold]
 
 
-def _read(settings: FinetuneSettings, pretrained: Pretrained) -> tuple[Schema, dict[str, Any], Integers]:
-    splits, count = load_splits(settings.replace(holdout=0), settings.seed, trained_for(pretrained)), settings.folds
-    if task_for(splits.schema).needs_reference:
+def _read(
+    settings: FinetuneSettings, pretrained: Pretrained
+) -> tuple[Schema, dict[str, Any], Integers, list[Examples]]:
+    splits = load_splits(settings, settings.seed, trained_for(pretrained), inherited(settings))
+    task, folds = task_for(splits.schema), splits.folds
+    assert folds is not None
+    if task.needs_reference:
         raise InputError(
             f"--folds does not combine with the {splits.schema.task} task, whose runs would each score every row with "
             "the starting model again. Give --eval or --holdout."
         )
-    folds = assign_folds(splits.train, count or 0, settings.seed)
-    if lonely := classes_in_one_fold(splits.train, folds, task_for(splits.schema).classes):
+    if lonely := classes_in_one_fold(splits.train, folds, task.classes):
         names = listing([splits.schema.labels[index] for index in lonely])
         warn(f"some classes have all their rows in one fold, whose model cannot learn them: {names}.")
-    return *encode_splits(splits, settings, pretrained), folds
+    schema, data = encode_splits(splits, settings, pretrained)
+
+    def scored(fold: int) -> Examples:
+        own, others = (list(compress(splits.train, side)) for side in (folds == fold, folds != fold))
+        if began_earlier(settings) or (records := task.scored_apart(own, others)) is own:
+            return ExampleStore(data["train"][row] for row in np.flatnonzero(folds == fold))
+        return encode(records, schema, pretrained.tokenizer)
+
+    return schema, data, folds, [scored(fold) for fold in range(settings.folds or 0)]
 
 
 def _claim(folder: RunFolder, plan: RunSpec) -> None:

@@ -3,10 +3,12 @@
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stderr
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep.core.errors import InputError
@@ -24,19 +26,24 @@ from truestep.models.loading import linear_layers
 from truestep.models.runner import Runner
 from truestep.parallel.join import join
 from truestep.runs.folder import RunFolder
-from truestep.training.probe import fit_probe
+from truestep.tasks.task import Task
+from truestep.training.probe import Loss, fit_probe
 
 _MOST_ROWS = 4096
 _ROWS_TO_CENTRE = 128
 _SPREAD = 0.5  # Of what enters the head's activation. At this size, tanh is nearly linear.
 
 
+def takes_probe(task: Task) -> bool:
+    return task.head.pooled and task.head.problem_type is not None
+
+
 def against_probe(prepared: ModelAndData) -> str | None:
     """Why the head cannot start from a probe, if it cannot."""
     task, loaded = prepared.task, prepared.loaded
-    if not task.head.pooled or task.head.problem_type is None:
+    if not takes_probe(task):
         return f"a probe needs labels or a value for each text, and this task is {task.name}"
-    return None if _head_is_new(loaded.model, loaded.new) else "the model's own head is kept"
+    return None if loaded.added or _head_is_new(loaded.model, loaded.new) else "the model's own head is kept"
 
 
 def against_mean(settings: FinetuneSettings, prepared: ModelAndData) -> str | None:
@@ -94,7 +101,9 @@ def _probe(settings: FinetuneSettings, prepared: ModelAndData) -> dict[str, Tens
     task = prepared.task.for_training(settings, (train[row].target for row in range(len(train))))
     rows = Permutation(len(train), derive(settings.seed, "probe"))[np.arange(min(len(train), _MOST_ROWS))]
     sample = [task.prepare(train[row], settings.seed, None) for row in rows.tolist()]
-    say(f"Fitting the new head to the frozen model on {plural(len(sample), 'row')} (--head-init).")
+    kept = len(task.output_names) - prepared.loaded.added if prepared.loaded.added else 0
+    part = "classes" if kept else "head"
+    say(f"Fitting the new {part} to the frozen model on {plural(len(sample), 'row')} (--head-init).")
 
     # A model that is about to be split may not fit on one device.
     device = torch.device("cpu") if settings.splits_weights else join(settings).device
@@ -102,27 +111,35 @@ def _probe(settings: FinetuneSettings, prepared: ModelAndData) -> dict[str, Tens
         runner = choose_runner(model.to(device), sample[:3], device, packing=not settings.no_packing)
     name, output = linear_layers(model)[-1]
     limit, changed = Limit(settings.micro_batch_size), dict(output.named_parameters(name))
-    if settings.pooling == "mean" and not settings.lora_rank:
+    if settings.pooling == "mean" and not settings.lora_rank and not kept:
         hidden_name, hidden = linear_layers(model)[-2]
-        _pass_through(hidden, _inputs_of(hidden, runner, sample[:_ROWS_TO_CENTRE], limit))
+        _pass_through(hidden, inputs_of(hidden, runner, sample[:_ROWS_TO_CENTRE], limit))
         changed |= hidden.named_parameters(hidden_name)
-    features = _inputs_of(output, runner, sample, limit)
+    features = inputs_of(output, runner, sample, limit)
     model.cpu()
 
-    targets, weights = (torch.from_numpy(task.collate(sample)[key]) for key in ("targets", "weights"))
-    # This loss is a mean over labels, and each label should weigh against the penalty as it would alone.
-    scale = output.out_features if task.head.problem_type == "multi_label_classification" else 1
-
-    def loss(logits: Tensor, rows: Tensor) -> Tensor:
-        return scale * (task.losses(logits, targets[rows]) * weights[rows]).sum()
-
-    probe = fit_probe(features, output.out_features, loss, has_bias=output.bias is not None)
+    loss = probe_loss(task, sample)
+    if kept:  # The probe finds what to add to the new outputs.
+        loss = partial(_beside, output(features).detach().double(), loss)
+    probe = fit_probe(features, output.out_features - kept, loss, has_bias=output.bias is not None)
     for key, weight in output.named_parameters():
-        weight.data.copy_(getattr(probe, key))
+        weight.data[kept:] = getattr(probe, key) + (weight.data[kept:] if kept else 0)
     return {key: weight.detach().cpu() for key, weight in changed.items()}
 
 
-def _inputs_of(layer: nn.Module, runner: Runner, examples: Sequence[Example], limit: Limit) -> Tensor:
+def probe_loss(task: Task, examples: Sequence[Example]) -> Loss:
+    targets, weights = (torch.from_numpy(task.collate(examples)[key]) for key in ("targets", "weights"))
+    # This loss is a mean over labels, and each label should weigh against the penalty as it would alone.
+    scale = len(task.output_names) if task.head.problem_type == "multi_label_classification" else 1
+    return lambda logits, rows: scale * (task.losses(logits, targets[rows]) * weights[rows]).sum()
+
+
+def _beside(start: Tensor, loss: Loss, changes: Tensor, rows: Tensor) -> Tensor:
+    """The loss of the `start` logits, with `changes` added to the last outputs."""
+    return loss(start[rows] + F.pad(changes, (start.shape[1] - changes.shape[1], 0)), rows)
+
+
+def inputs_of(layer: nn.Module, runner: Runner, examples: Sequence[Example], limit: Limit) -> Tensor:
     """What a layer of the head takes for each example. The output layer is linear, so windows may be averaged here."""
     taken: list[Tensor] = []
     by_row: dict[int, Tensor] = {}

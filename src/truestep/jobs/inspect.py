@@ -6,11 +6,12 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import plural
 from truestep.core.settings import Source
 from truestep.data.formats.cells import listing, quote
-from truestep.jobs.inputs.encode import encode
+from truestep.jobs.inputs.encode import encode, refuse_idle_template
 from truestep.jobs.inputs.reading import Reading, read_first
 from truestep.jobs.inputs.settings import ColumnSettings
 from truestep.tasks.table import task_class, task_classes, task_for, trained_for
@@ -19,9 +20,13 @@ SHOWN_ROWS = 3
 SHOWN_CLASSES = 30
 
 
-def inspect(file: Source, columns: ColumnSettings, *, as_json: bool, model: str | None = None) -> None:
+def inspect(
+    file: Source, columns: ColumnSettings, *, as_json: bool, model: str | None = None, chat_template: str | None = None
+) -> None:
     """Print the columns, task, class counts and first rows; with a `model`, also its view of them as tokens."""
-    pretrained = _open(model) if model else None
+    if chat_template and not model:
+        raise InputError("--chat-template has no effect without --model, whose tokens it would arrange.")
+    pretrained = _open(model, chat_template) if model else None
     reading = read_first(file, columns, trained_for(pretrained) if pretrained else None)
     schema, records = reading.schema, reading.records
     task = task_for(schema)
@@ -38,6 +43,7 @@ def inspect(file: Source, columns: ColumnSettings, *, as_json: bool, model: str 
         "labels": {name: counts[index] for index, name in enumerate(schema.labels)},
         "first": _shown(records[0], schema) if records else None,
     }
+    refuse_idle_template(chat_template, schema)
     if pretrained and records and (schema.label or not task.head.vocabulary):
         summary["tokens"] = _tokens(reading, pretrained)
     print(json.dumps(summary) if as_json else "\n".join(_lines(reading, summary)))
@@ -48,10 +54,10 @@ def _shown(record: Record, schema: Schema) -> dict[str, Any]:
     return {"text": list(record.texts), "label": label} | ({"choices": list(record.choices)} if record.choices else {})
 
 
-def _open(model: str) -> Any:
+def _open(model: str, chat_template: str | None) -> Any:
     from truestep.models.loading import Pretrained  # It takes seconds to import.
 
-    return Pretrained(model)
+    return Pretrained(model, chat_template)
 
 
 def _tokens(reading: Reading, pretrained: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def prepare(settings: PretrainSettings, pretrained: Pretrained, world: World | N
     if settings.from_scratch and settings.lora_rank:
         raise InputError("--lora-rank would freeze the random weights of --from-scratch; leave one of them out.")
     objective = settings.objective or _usual_objective(pretrained)
-    schema = Schema(objective, settings.text, max_length=pretrained.max_length(settings.max_length))
+    schema = Schema(objective, settings.text, max_length=pretrained.block_length(settings.max_length))
     task = task_for(schema, pretrained.tokenizer)
     # The model comes first: tokenising may take hours, and should not be followed by a refusal.
     loaded = pretrained.load(

@@ -7,13 +7,11 @@ from typing import Any, TypeVar
 from truestep.core.yaml_file import read_mapping
 from truestep.engine.settings import DEFAULT_LORA_LR, DEFAULT_LR
 from truestep.runs.config import derived_in
-from truestep.runs.reports.saved import read_json
+from truestep.runs.migrate import FIRST_RELEASE
 from truestep.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, DERIVED_FROM, TaskRunSettings
 
 Job = TypeVar("Job", bound=TaskRunSettings)
 _NEEDS_PROCESSES = ("strategy", "sync_batch_norm")
-# What the first release did, where its run.json does not say.
-_FIRST_RELEASE: dict[str, Any] = {"head_init": "random", "pooling": "stock", "select": "best"}
 
 
 def merged(kind: type[TaskRunSettings], given: Mapping[str, Any], config: str | Path) -> dict[str, Any]:
@@ -50,9 +48,9 @@ def _read(kind: type[TaskRunSettings], config: Path) -> tuple[dict[str, Any], se
     if marked is not None or not config.with_name("run.json").exists():
         return saved, marked or set()
     # The first release marked none, so a value counts as derived if it is what that release would have derived.
-    saved = {name: value for name, value in _FIRST_RELEASE.items() if name in kind.names()} | saved
+    saved = {name: value for name, value in FIRST_RELEASE.items() if name in kind.names()} | saved
     rank = saved.get("lora_rank")
-    usual = _FIRST_RELEASE | {
+    usual = FIRST_RELEASE | {
         "epochs": DEFAULT_EPOCHS,
         "batch_size": DEFAULT_BATCH_SIZE,
         "lr": DEFAULT_LORA_LR if rank else DEFAULT_LR,
@@ -62,13 +60,15 @@ def _read(kind: type[TaskRunSettings], config: Path) -> tuple[dict[str, Any], se
     return saved, {name for name in derivable if saved.get(name) == usual[name]}
 
 
-def recorded_in(out: str) -> dict[str, Any]:
-    """The settings that the run in this folder began with. Empty if there is none."""
-    recorded = read_json(Path(out, "run.json").expanduser()).get("settings", {})
-    return _FIRST_RELEASE | recorded if recorded and "head_init" not in recorded else recorded
+def with_defaults(settings: Job, values: Mapping[str, Any]) -> Job:
+    """Take these values for the settings that the job has and that are not given."""
+    unset = (
+        name for name in values if name in settings.names() and getattr(settings, name) == settings.typed(name, None)
+    )
+    return settings.replace(**{name: values[name] for name in unset})
 
 
 def as_first_released(settings: Job) -> Job:
     """With that release's defaults for the settings that are derived since."""
-    usual = _FIRST_RELEASE | {"batch_size": DEFAULT_BATCH_SIZE}
+    usual = FIRST_RELEASE | {"batch_size": DEFAULT_BATCH_SIZE}
     return settings.replace(**{name: usual[name] for name in usual if getattr(settings, name, "") in (None, "auto")})

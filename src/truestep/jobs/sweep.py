@@ -12,11 +12,12 @@ from truestep.core.messages import aligned, plural, say
 from truestep.data.formats.hub import is_on_hub
 from truestep.jobs.grid import Combination, read_sweep
 from truestep.jobs.launch import launch
-from truestep.jobs.saved_settings import as_first_released
+from truestep.jobs.saved_settings import as_first_released, with_defaults
 from truestep.jobs.settings import CompressSettings, JobSettings
 from truestep.lowrank.settings import CONVERSIONS
 from truestep.runs.files import to_json, write_whole
-from truestep.runs.folder import FORMAT_VERSION, RunFolder
+from truestep.runs.folder import FORMAT_VERSION, REVISION, RunFolder
+from truestep.runs.migrate import SECOND_RELEASE
 from truestep.runs.reports.pages import setting
 from truestep.runs.reports.ranking import Ranking, Trial, rank, write_results
 from truestep.runs.reports.saved import read_json
@@ -38,7 +39,11 @@ def sweep(file: str, out: str) -> bool:
         derives = earlier.get("derives", not earlier)
         if not derives:
             combinations = [replace(one, settings=as_first_released(one.settings)) for one in combinations]
-        _claim(folder, combinations, derives)
+        revision = earlier.get("revision", 1) if earlier else REVISION
+        if revision < 2:
+            say("As an earlier release began this sweep, its runs all keep that release's hold-out and labels.")
+            combinations = [replace(one, settings=with_defaults(one.settings, SECOND_RELEASE)) for one in combinations]
+        _claim(folder, combinations, derives, revision)
         trials = [_trial(combination, folder) for combination in combinations]
         waiting = [place for place, trial in enumerate(trials) if not trial.result]
         say(f"{plural(len(trials), 'run')}, of which {len(trials) - len(waiting):,} finished earlier.")
@@ -67,7 +72,7 @@ def _check_files(combination: Combination, file: str) -> None:
                 raise InputError(f'{file}: {name} "{path}" does not exist. Paths start from the current folder.')
 
 
-def _claim(folder: Path, combinations: Sequence[Combination], derives: bool) -> None:
+def _claim(folder: Path, combinations: Sequence[Combination], derives: bool, revision: int) -> None:
     """Note what each run is asked to be, so that an edited sweep never takes an old run for a new one."""
     earlier = read_json(folder / "sweep.json").get("runs")
     for path in (folder / "report.html", folder / "results.csv") if earlier is None else ():
@@ -90,7 +95,7 @@ def _claim(folder: Path, combinations: Sequence[Combination], derives: bool) -> 
                         "Change it back, delete that run, or choose another --out."
                     )
         runs[name] = asked
-    content = {"format_version": FORMAT_VERSION, "derives": derives, "runs": runs}
+    content = {"format_version": FORMAT_VERSION, "derives": derives, "revision": revision, "runs": runs}
     write_whole(folder / "sweep.json", to_json(content, indent=2) + "\n")
 
 

@@ -86,7 +86,9 @@ def generate(
         )
         for row, output in _outputs(model, tokenizer, batch, config, settings, "left"):
             tokens, has_stopped = _until(stops, output[longest:])
-            text, closing, _ = tokenizer.decode(tokens).partition(end_of_turn)
+            text, closing = tokenizer.decode(tokens), ""
+            if config.stop_strings:  # Where a token ends the turn, its spelling is text like any other.
+                text, closing, _ = text.partition(end_of_turn)
             answers[row] = Answer(text, has_stopped or bool(closing))
     return answers
 

@@ -18,9 +18,10 @@ from transformers.utils import cached_file
 from truestep.core.errors import InputError
 from truestep.core.examples import Head, Schema
 from truestep.core.keys import seed_from
-from truestep.core.messages import say, warn
+from truestep.core.messages import plural, say, warn
 from truestep.core.weights import mark_as_stored, widen
 from truestep.data.corpus.cache import cache_folder
+from truestep.data.formats.cells import listing
 from truestep.models.architectures import text_model, tower_weights
 from truestep.models.compressed import compressed_config, is_compressed_folder
 from truestep.models.dropout import rate_names
@@ -31,18 +32,22 @@ from truestep.models.mapped import spilled_to
 from truestep.models.quantized import is_quantized, quantize
 from truestep.models.saving import FORMAT_VERSION, SCHEMA_FILE
 from truestep.models.sources import base_of, locate, read_config_file, reading, weights_checksum
+from truestep.models.templates import read_chat_template
 from truestep.models.unmerged import Base, is_unmerged
 from truestep.models.weights import read_generation_config, read_model
 from truestep.runs.folder import RunFolder
 
-DEFAULT_LENGTH = 512
+BLOCK_LENGTH = 512
+UNLIMITED_LENGTH = 8192  # For a model with no limit of its own. Attention's memory may grow with the square of it.
+_LIMITS = ("max_position_embeddings", "max_seq_len")
+_RESERVED_POSITIONS = 8
 _SAFE = {"trust_remote_code": False}
 
 
 class Pretrained:
     """A model's config and tokenizer, read at once, and its weights, loaded when the task is known."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
+    def __init__(self, name: str | os.PathLike[str], chat_template: str | None = None) -> None:
         self.name = locate(name)
         if (run := RunFolder(Path(name))).keeps_replaced_model:
             warn(f"the run in {run.path} is not complete, so this is the model of the run that it is to replace.")
@@ -60,16 +65,28 @@ class Pretrained:
         # Without its files, a tokenizer loads with its special tokens alone and reads every word as unknown.
         if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()) + 1:
             raise InputError(f"{name} has no tokenizer files. Save the tokenizer into that folder too.")
+        if chat_template is not None:
+            self.tokenizer.chat_template = read_chat_template(chat_template)
 
-    def max_length(self, asked: int | None, flag: str = "--max-length") -> int:
-        """The length asked for if the model can take it, else the default."""
+    def max_length(self, asked: int | None, flag: str = "--max-length", *, of_target: bool = False) -> int:
+        """The length asked for if the model can take it, else the model's own limit."""
         config = self.config.get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or 2**31
+        names = (f"max_{'decoder' if of_target else 'encoder'}_position_embeddings", *_LIMITS)
+        limit = next(filter(None, (getattr(config, name, None) for name in names)), None)
+        if limit is None:
+            return asked or UNLIMITED_LENGTH
         if config.model_type in ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer"):
             limit -= config.pad_token_id + 1  # Their positions start after the padding token's id.
         if asked is not None and asked > limit:
             raise InputError(f"{flag} {asked} is more than the {limit} tokens that {self.name} can take.")
-        return asked or min(DEFAULT_LENGTH, limit, self.tokenizer.model_max_length)
+        # Just below the limit, the tokenizer's length tells of such an offset. Far below, it is only a habit.
+        usual = self.tokenizer.model_max_length
+        return asked or (usual if limit - _RESERVED_POSITIONS <= usual < limit else limit)
+
+    def block_length(self, asked: int | None) -> int:
+        """The length of the sequences that a corpus is divided into. A short one loses no text."""
+        length = self.max_length(asked)
+        return asked or min(BLOCK_LENGTH, length, self.tokenizer.model_max_length)
 
     def refuse_encoder_decoder(self, reason: str) -> None:
         if getattr(self.config, "is_encoder_decoder", False):
@@ -91,9 +108,11 @@ class Pretrained:
         dropout: float | None = None,
         from_scratch: bool = False,
         renew_head: bool = False,
+        added: int = 0,
     ) -> "Loaded":
         """The model with this head. One that it has is kept if its shape fits, unless `renew_head` is given.
 
+        The last `added` outputs are new ones, which that head gains.
         Large matrices stay in their files, and in their stored type, until a strategy places those that train.
         """
         if is_unmerged(self.name):
@@ -101,18 +120,20 @@ class Pretrained:
                 f"{self.name} holds an adapter alone. To train on from it, merge it first: "
                 f"truestep export {self.name} --format dense --out DIR"
             )
-        config = self._config_for(head, outputs, dropout)
+        config = self._config_for(head, outputs[: len(outputs) - added], dropout)
         spilling = spilled_to(cache_folder()) if self.is_sharded else nullcontext()
         with torch.random.fork_rng([]), reading(self.name, "weights"), spilling:
             torch.default_generator.manual_seed(seed_from(seed, "weights"))
             model, new = self._load_weights(head, config, from_scratch)
             if renew_head:
                 new |= _renew_output_layer(model)
+            if added:
+                _add_outputs(model, outputs)
             if self.quantize and not is_quantized(model):
                 quantize(model)
             keep_narrow(model)
         if not from_scratch:
-            self._report_new(model, head, new)
+            self._report_new(model, head, new, outputs[len(outputs) - added :])
         if self.keeps_towers and (towers := tower_weights(model)):
             say(f"Training the text part. The other {len(towers):,} tensors are frozen, and saved as they are.")
             for weight in towers:
@@ -120,7 +141,7 @@ class Pretrained:
         elif config.get_text_config() is not config and text_model(model) is model:
             warn(f"as {head.description}, {self.name} is its text part alone, and is saved without its other towers.")
         self.ensure_padding_token(model, head)
-        return Loaded(model, frozenset(new))
+        return Loaded(model, frozenset(new), added)
 
     def ensure_padding_token(self, model: Any, head: Head) -> None:
         """Stock decoders find a text's last token by the padding after it, and a saved model has to work there."""
@@ -188,8 +209,7 @@ class Pretrained:
         with reading(self.name, "config"):
             config = self._read_config()
         if not (head.vocabulary or head.bare):
-            config.id2label = dict(enumerate(outputs))
-            config.label2id = {name: index for index, name in config.id2label.items()}
+            _name_outputs(config, outputs)
             config.problem_type = head.problem_type
         if dropout is not None:
             for name in rate_names(text := config.get_text_config()):
@@ -216,12 +236,14 @@ class Pretrained:
             return model, set()
         return read_model(base_of(self.name) if is_unmerged(self.name) else self.name, auto, config)
 
-    def _report_new(self, model: Any, head: Head, new: set[str]) -> None:
+    def _report_new(self, model: Any, head: Head, new: set[str], added: Sequence[str]) -> None:
         prefix = f"{model.base_model_prefix}."
         if body := sorted(name for name in new if name.startswith(prefix) and "pooler" not in name):
             warn(f"{self.name} lacks {len(body)} of the model's own weights, such as {body[0]}; they start at random.")
         elif head.vocabulary and new:
             warn(f"{self.name} has no language-model head; it starts at random.")
+        elif added and not new:
+            say(f"Keeping the model's head, which gains {plural(len(added), 'class', 'classes')}: {listing(added)}.")
         elif not (head.vocabulary or head.bare or new):
             say("Keeping the model's head, which fits the task and the labels.")
 
@@ -230,6 +252,7 @@ class Pretrained:
 class Loaded:
     model: Any
     new: frozenset[str]  # The weights that start at random.
+    added: int = 0  # The outputs that a trained head has gained, which are its last.
 
     def start_outputs_at(self, bias: np.ndarray) -> None:
         """A trained output layer stays as it is, and a decoder's has no bias."""
@@ -262,6 +285,22 @@ def linear_layers(model: Any) -> list[tuple[str, nn.Linear]]:
     body = set(getattr(model, "base_model", model).modules())
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     return sorted(layers, key=lambda layer: layer[1] not in body)
+
+
+def _add_outputs(model: Any, outputs: Sequence[str]) -> None:
+    """Widen the output layer. Each new output starts as the mean of the old ones, and so wins over none of them."""
+    _, layer = _output_layer(model)
+    for name, weight in list(layer.named_parameters()):
+        old = weight.detach().float()
+        new = old.mean(0, keepdim=True).expand(len(outputs) - len(old), *old.shape[1:])
+        setattr(layer, name, nn.Parameter(torch.cat([old, new])))
+    layer.out_features = model.num_labels = len(outputs)
+    _name_outputs(model.config, outputs)
+
+
+def _name_outputs(config: Any, outputs: Sequence[str]) -> None:
+    config.id2label = dict(enumerate(outputs))
+    config.label2id = {name: index for index, name in config.id2label.items()}
 
 
 def _renew_output_layer(model: Any) -> set[str]:

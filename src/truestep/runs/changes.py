@@ -6,6 +6,7 @@ from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.core.settings import flag
+from truestep.runs.migrate import UNRECORDED
 
 MODEL_SETTINGS = ("model", "teacher")
 Identity = Mapping[str, Mapping[str, Any]]  # `settings`, and the digests in `contents`.
@@ -22,6 +23,7 @@ def refuse_changes(folder: Path, saved: Identity, now: Identity, *, is_older: bo
         f"{flag(name)} was {was} and is now {now['settings'][name]}"
         for name, was in saved["settings"].items()
         if now["settings"].get(name, was) != was and not _is_other_path(name, saved, now)
+        if not (is_older and was is None and name in UNRECORDED)
     ]
     advice = "Change it back, or start anew with --overwrite."
     if not changes:

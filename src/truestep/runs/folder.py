@@ -22,9 +22,10 @@ from truestep.runs.settings import RunSettings
 
 FORMAT_VERSION = 1
 # Rises with each release that reads data or trains otherwise than the one before. The first recorded none, and is 0.
-REVISION = 1
+REVISION = 2
 _MANIFEST = "run.json"
-_FILES = ("result.json", "config.yaml", "metrics.jsonl", "analysis.json", "curves.png", "report.html")
+SEEN_FILE = "seen.json"
+_FILES = (SEEN_FILE, "result.json", "config.yaml", "metrics.jsonl", "analysis.json", "curves.png", "report.html")
 _FOLDERS = ("model", "adapter", "checkpoints")
 _MODEL_FOLDERS = ("model/", "adapter/")
 BASE_FILE = "base.json"  # In an adapter/ that stands in for model/.
@@ -80,7 +81,7 @@ class RunFolder:
         self.admit(settings)
         identity = json.loads(to_json(identity))
         if (self.path / _MANIFEST).exists() and settings.resume:
-            refuse_changes(self.path, self._read(_MANIFEST), identity, is_older=self.revision(settings) < REVISION)
+            refuse_changes(self.path, self._read(_MANIFEST), identity, is_older=self.began_earlier(settings))
             if (result := self.result()) is not None and not self._reopen_if_model_is_gone(result):
                 self._refuse_other_form(config)
                 return
@@ -104,6 +105,10 @@ class RunFolder:
         continues = settings.resume and (self.path / _MANIFEST).exists()
         return self._read(_MANIFEST).get("revision", 0) if continues else REVISION
 
+    def began_earlier(self, settings: RunSettings) -> bool:
+        """Whether these settings continue a run that an earlier release began."""
+        return self.revision(settings) < REVISION
+
     @property
     def keeps_replaced_model(self) -> bool:
         """Whether model/ is still that of the complete run which this one is to replace."""
@@ -112,6 +117,11 @@ class RunFolder:
     @property
     def model_folder(self) -> Path:
         return self.path / ("adapter" if (self.path / "adapter" / BASE_FILE).is_file() else "model")
+
+    @property
+    def seen_file(self) -> Path:
+        """The record of the rows behind the model that is in the folder now."""
+        return (self.path / _REPLACED if self.keeps_replaced_model else self.path) / SEEN_FILE
 
     def result(self) -> dict[str, Any] | None:
         return self._read("result.json") if (self.path / "result.json").exists() else None

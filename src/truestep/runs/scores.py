@@ -11,6 +11,8 @@ class ScoredSet(NamedTuple):
     examples: int | None = None
     is_tuned_on: bool = False
     is_test: bool = False
+    before: dict[str, float | None] | None = None  # The starting model's metrics.
+    unseen: "ScoredSet | None" = None  # Where the model has trained on some of the rows: the others.
 
 
 def scored_sets(result: Mapping[str, Any]) -> list[ScoredSet]:
@@ -26,7 +28,16 @@ def scored_sets(result: Mapping[str, Any]) -> list[ScoredSet]:
     if test := result.get("test"):
         name = "final test" if "test" in evaluations else "test"  # An evaluation file may itself be called test.csv.
         sets.append(ScoredSet(name, test, intervals.get("test") or {}, examples.get("test"), is_test=True))
-    return sets
+    return [_with_comparisons(one, result) for one in sets]
+
+
+def _with_comparisons(one: ScoredSet, result: Mapping[str, Any]) -> ScoredSet:
+    def entry(key: str) -> Any:
+        found = result.get(key) or {}
+        return found.get("test") if one.is_test else found.get("evaluations", {}).get(one.name)
+
+    unseen = entry("unseen") and ScoredSet(f"{one.name}, unseen rows", **entry("unseen"))
+    return one._replace(before=entry("before"), unseen=unseen)
 
 
 def interval_text(bounds: Sequence[float] | None) -> str:

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema
 from truestep.core.messages import say
 from truestep.data.formats import names
-from truestep.data.formats.cells import Cells, name_key
+from truestep.data.formats.cells import Cells, name_key, quote
 from truestep.data.layouts import chat_columns
 from truestep.data.layouts.chat_columns import RESPONSES
 from truestep.data.layouts.columns import Clues, find_choices, find_texts
@@ -23,9 +24,13 @@ from truestep.data.layouts.survey import Survey
 from truestep.data.tokens.chat_template import TRAINING_DATE, ChatTemplate
 from truestep.data.tokens.conversation import ASSISTANT, Conversation
 from truestep.data.tokens.omissions import Omissions
-from truestep.data.tokens.transcripts import Transcriber
+from truestep.data.tokens.transcripts import WHOLE_ANSWERS, Transcriber
 from truestep.tasks.language import CAUSAL_HEAD, PROMPTS_AT_ONCE, LanguageModel, warn_if_cut_off
+from truestep.tasks.table import task_class
 from truestep.tasks.task import IndexOf, LeftOut, LoadedModel, Parser, Prediction
+
+if TYPE_CHECKING:
+    from truestep.models.loading import Pretrained
 
 
 class Chat(LanguageModel):
@@ -40,7 +45,10 @@ class Chat(LanguageModel):
     def recognises(cls, clues: Clues) -> bool:
         prompt, response = chat_columns.find_columns(clues)
         chat_columns.refuse_preferences(clues, response)
+        writes = bool(clues.known.task) and task_class(clues.known.task).head.causal
         if not (prompt and response):
+            if writes:
+                chat_columns.refuse_answers_as_classes(clues)
             return False
         answers = clues.survey[response]
         if chat_columns.holds_conversations(clues.survey[prompt[0]]):
@@ -54,6 +62,15 @@ class Chat(LanguageModel):
         # A question's answer or an input's output may also be a class or a number.
         is_plainly_chat = name_key(prompt[0]) == "instruction" or answers.key not in ("answer", "output")
         is_chat = is_plainly_chat or (answers.words > 1 and not answers.repeats)
+        if writes and not is_chat:
+            if clues.asked.label:
+                chat_columns.refuse_answers_as_classes(clues)
+                return False
+            say(
+                f"{clues.survey.table.name}: the model learns to write {quote(response)}. "
+                "For classes, give --task classification."
+            )
+            is_chat = True
         if is_chat and not (clues.asked.label or clues.known.task == cls.name or name_key(prompt[0]) == "instruction"):
             chat_columns.refuse_classes_beside(clues, prompt, response)
         return is_chat
@@ -95,16 +112,28 @@ class Chat(LanguageModel):
 
     def encode(self, records: Sequence[Record]) -> Iterator[tuple[Example, bool]]:
         template, file = ChatTemplate(self.tokenizer), None
-        transcriber = Transcriber(template, self.schema.max_length or self.tokenizer.model_max_length)
+        length = self.schema.max_length or self.tokenizer.model_max_length
+        transcriber = Transcriber(template, length, self.schema.options.get(WHOLE_ANSWERS, False))
         omissions = Omissions(template)
         for row, record in enumerate(records):
             conversation, place = Conversation.of(record), record.place or f"row {row + 1}"
             with located_at(file := conversation.file, place):
+                conversation = omissions.answered(conversation, place)
                 turns = transcriber.turns(conversation)
                 omissions.check_answers(conversation, turns, place)
                 encoded = transcriber.example(row, conversation, turns)
             yield encoded
         omissions.report(file)
+
+    @classmethod
+    def fitted(
+        cls, schema: Schema, pretrained: Pretrained, max_length: int | None, train: Sequence[Record] = ()
+    ) -> Schema:
+        """A shorter length is the user's own choice, and cuts where it falls."""
+        length, options = pretrained.max_length(max_length), {**schema.options, WHOLE_ANSWERS: True}
+        if length < pretrained.max_length(None):
+            del options[WHOLE_ANSWERS]
+        return replace(schema, max_length=length, options=options)
 
     def set_up(self, model: Any) -> None:
         """So that stock `generate`, too, stops where a turn ends."""
@@ -169,8 +198,7 @@ class Chat(LanguageModel):
         if history.messages[-1].role == ASSISTANT:
             history = history.before(-1)
         with located_at(None, place):
-            omissions.check_prompt(history, place)
-            return template.ids(template.opening(history))
+            return template.ids(template.opening(omissions.prompt(history, place)))
 
 
 @contextmanager

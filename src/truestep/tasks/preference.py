@@ -20,6 +20,7 @@ from truestep.data.formats.cells import Cells
 from truestep.data.layouts import chat_columns
 from truestep.data.layouts.columns import Clues, find_texts
 from truestep.data.layouts.pairs import Pair, asked_in, find_pair, find_prompt
+from truestep.data.tokens.transcripts import WHOLE_ANSWERS
 from truestep.tasks.chat import Chat
 from truestep.tasks.pairs import PairTask, Rewards
 from truestep.tasks.task import Scores, sums_by_sequence
@@ -38,7 +39,8 @@ class Preference(PairTask, Chat):
     metric_names = ("accuracy", "margin", "chosen_reward", "likelihood_accuracy")
     needs_reference = True
     # A tenth of the usual rates: the loss is content with making both answers unlikely, which a high rate soon does.
-    defaults = {"lr": 5e-6, "dpo_beta": BETA}  # noqa: RUF012
+    # The reference has no dropout, and with it the model would differ from that before it has learnt anything.
+    defaults = {"lr": 5e-6, "dpo_beta": BETA, "dropout": 0.0}  # noqa: RUF012
     default_lora_lr = 2e-5
     against_methods = "it compares each token's whole distribution, and DPO scores whole answers against its reference"
 
@@ -77,7 +79,12 @@ class Preference(PairTask, Chat):
             )
         sides = super().encode([side for record in records for side in _as_chats(record)])
         for row, ((chosen, is_cut), (rejected, is_other_cut)) in enumerate(zip(sides, sides, strict=True)):
-            yield _compared(row, chosen, rejected, is_cut or is_other_cut), is_cut or is_other_cut
+            is_cut |= is_other_cut
+            # Either an answer is missing, or they differ only beyond the length.
+            is_void = is_cut and (
+                WHOLE_ANSWERS in self.schema.options or np.array_equal(chosen.target, rejected.target)
+            )
+            yield _compared(row, chosen, rejected, is_void), is_cut
 
     def units(self, examples: Sequence[Example]) -> float:
         return sum(len(example.target) > 0 for example in examples)
@@ -122,10 +129,10 @@ def _as_chats(record: Record) -> Iterator[Record]:
         yield pair.chosen._replace(messages=[*prompt, *answer]).record()._replace(place=record.place)
 
 
-def _compared(row: int, chosen: Example, rejected: Example, is_cut: bool) -> Example:
+def _compared(row: int, chosen: Example, rejected: Example, is_void: bool) -> Example:
     first = chosen.sequences[0]
     empty = Tokens(first.ids[:1], read=np.zeros(0, dtype=int))
-    if is_cut and np.array_equal(chosen.target, rejected.target):  # They differ only beyond the limit.
+    if is_void:
         return Example(row, (empty, empty), chosen.target[:0])
     sequences = tuple(chain.from_iterable(zip_longest(chosen.sequences, rejected.sequences, fillvalue=empty)))
     return Example(row, sequences, np.concatenate([tokens.ids[1:][tokens.read] for tokens in sequences]))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.core.earlier import note_difference
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens
 from truestep.data.formats.cells import Cells, as_cell, listing
@@ -19,7 +20,7 @@ from truestep.data.layouts import chat_columns
 from truestep.data.layouts.columns import Clues, find_texts
 from truestep.data.layouts.messages import conversation_of, is_message
 from truestep.data.layouts.pairs import Pair, as_messages, find_pair, find_prompt, side_in
-from truestep.data.tokens.answers import Turn
+from truestep.data.tokens.answers import END_THINK, THINK, Turn
 from truestep.data.tokens.chat_template import ChatTemplate
 from truestep.data.tokens.conversation import Conversation, Message
 from truestep.data.tokens.omissions import Omissions
@@ -89,7 +90,12 @@ class Reward(PairTask):
 
     def _as_chat(self, side: Conversation, omissions: Omissions, place: str) -> tuple[Tokens, bool]:
         """A long conversation keeps its end, which is where two answers differ."""
-        text = omissions.template.render(side)
+        side = omissions.answered(side, place)
+        text, last = omissions.template.render(side), side.messages[-1]
+        if last.reasoning.strip() not in text:
+            note_difference("reasoning that the chat template drops is read")
+            last = last._replace(content=f"{THINK}{last.reasoning}{END_THINK}{last.content}", reasoning="")
+            text = omissions.template.render(side := side.before(-1).then(last))
         omissions.check_answers(side, {len(side.messages) - 1: Turn("", text)}, place)
         ids = np.array(omissions.template.ids(text), dtype=np.int32)
         kept = ids[-(self.schema.max_length or len(ids)) :]

@@ -6,8 +6,9 @@ A record's texts are the source, and its target a text. An example's sequences a
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +26,10 @@ from truestep.data.tokens.tokenise import tokenise
 from truestep.tasks.language import PROMPTS_AT_ONCE, LanguageModel, warn_if_cut_off
 from truestep.tasks.task import IndexOf, LeftOut, LoadedModel, Parser, Prediction
 
+if TYPE_CHECKING:
+    from truestep.models.loading import Pretrained
+
+_USUAL_TEXT = 512  # The tokens that a model may write, unless twice its longest target is more.
 # Of a model's generation config, what shapes its texts and would surprise someone who has not read it.
 _DECODING = ("num_beams", "min_length", "length_penalty", "no_repeat_ngram_size", "repetition_penalty")
 
@@ -54,6 +59,16 @@ class SequenceToSequence(LanguageModel):
         has_other_head = "For" in class_name and not class_name.endswith("ForConditionalGeneration")
         is_ours = getattr(config, "is_encoder_decoder", False) and not has_other_head and labels is None
         return Schema(cls.name) if is_ours else None
+
+    @classmethod
+    def fitted(
+        cls, schema: Schema, pretrained: Pretrained, max_length: int | None, train: Sequence[Record] = ()
+    ) -> Schema:
+        limit = pretrained.max_length(schema.max_target_length, "--max-target-length", of_target=True)
+        targets = tokenise(((record.target,) for record in train), pretrained.tokenizer, None)
+        if (room := 2 * max((len(tokens.ids) for tokens, _ in targets), default=0)) > _USUAL_TEXT:
+            schema = replace(schema, options={"longest_text": room})
+        return super().fitted(replace(schema, max_target_length=limit), pretrained, max_length)
 
     def parser(self, survey: Survey, index_of: IndexOf) -> Parser:
         label = self.schema.label or ""
@@ -98,7 +113,9 @@ class SequenceToSequence(LanguageModel):
         """So that stock `generate`, which stops after 20 tokens otherwise, gives our predictions."""
         config = model.generation_config
         if self.schema.max_target_length is not None:
-            config.max_length, config.max_new_tokens = self.schema.max_target_length + 1, None  # With the start token.
+            # Not the limit itself, or a model that repeats itself would write thousands of tokens.
+            most = min(self.schema.max_target_length, self.schema.options.get("longest_text", _USUAL_TEXT))
+            config.max_length, config.max_new_tokens = most + 1, None  # With the start token.
         if own := [
             f"{name} {value}" for name in _DECODING if (value := getattr(config, name, None)) not in (None, 0, 1)
         ]:

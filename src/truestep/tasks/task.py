@@ -23,7 +23,7 @@ from truestep.core.messages import plural, warn
 from truestep.core.settings import Source
 from truestep.data.formats.cells import Cell, Cells
 from truestep.data.formats.tables import Table, open_table
-from truestep.data.layouts.columns import Clues, find_label, find_texts
+from truestep.data.layouts.columns import Clues, find_texts_and_label
 from truestep.data.layouts.exports import refuse_extractive_questions
 from truestep.data.layouts.rows import label_in, label_values, texts_in
 from truestep.data.layouts.survey import Survey
@@ -140,8 +140,7 @@ class Task(ABC):
         """The table's columns for this task. The label is None if there is none, or none is wanted."""
         if clues.labelled and not clues.asked.label and not clues.known_columns(filter(None, [clues.known.label])):
             refuse_extractive_questions(clues.survey)
-        text = find_texts(clues)
-        return Schema(cls.name, text, find_label(clues, text))
+        return Schema(cls.name, *find_texts_and_label(clues))
 
     def class_names(self, survey: Survey) -> Collection[str]:
         """The names of the classes that occur in the table."""
@@ -175,6 +174,10 @@ class Task(ABC):
     def classes(self, record: Record) -> Sequence[int]:
         """The classes that a record counts towards. The hold-out leaves some of each for training."""
         return ()
+
+    def scored_apart(self, records: Sequence[Record], others: Sequence[Record]) -> Sequence[Record]:
+        """Prepare some of a file's rows to be scored without the `others`, as they would be scored among them."""
+        return records
 
     def shown_target(self, record: Record) -> Any:
         """The target as `inspect` prints it."""
@@ -210,8 +213,8 @@ class Task(ABC):
     def read_config(self, config: Any) -> None:
         """Take the cuts that a model with these outputs was saved with."""
         saved = getattr(config, _CUTS, None) or {}
-        fits = self.has_thresholds and saved.keys() == set(self.output_names)
-        self.cuts = np.array([saved[name] for name in self.output_names]) if fits else None
+        fits = self.has_thresholds and bool(saved) and saved.keys() <= set(self.output_names)
+        self.cuts = np.array([saved.get(name, 0.0) for name in self.output_names]) if fits else None
 
     def write_config(self, config: Any) -> None:
         vars(config).pop(_CUTS, None)

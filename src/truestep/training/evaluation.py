@@ -17,6 +17,7 @@ from truestep.engine.batch_loss import BatchLoss, Limit
 from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.models.runner import Runner
+from truestep.tasks.scores.intervals import intervals
 from truestep.tasks.task import Scores, Task
 
 Result = TypeVar("Result")
@@ -126,6 +127,14 @@ class FiniteCheck(TaskEvaluator):
     def passes(self, examples: Sequence[Example], engine: Engine) -> bool:
         parts = self.map(lambda micro_batch: self.assess(micro_batch)[0], examples, engine)
         return all(math.isfinite(total) for losses in parts for total, _ in losses.values())
+
+
+def unseen_scores(
+    evaluator: Callable[[Any, Any], Evaluation], task: Task, examples: Any, engine: Engine | None = None
+) -> dict[str, Any]:
+    """Score the rows of a set that the model has not trained on, of which there may be none."""
+    metrics, outcomes = evaluator(examples, engine) if len(examples) else Evaluation({})
+    return {"examples": len(examples), "metrics": metrics, "intervals": intervals(task, outcomes, metrics)}
 
 
 def scored_rows(task: Task, examples: Examples) -> list[int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1)
 _BIAS_PENALTY = 1e-4  # Only so that a class without rows has a finite best bias.
 _FOLDS = 5
+_MOST_FITTED = 8192
 _ENOUGH_JUDGED = 500  # Further folds are left out once this many rows have judged the penalties.
 _ROUGHLY, _CLOSELY = 20, 200  # Iterations of L-BFGS: to compare penalties, and for the result.
 
@@ -35,6 +37,21 @@ def fit_probe(features: Tensor, outputs: int, loss: Loss, *, has_bias: bool = Tr
     weight, bias = problem.solve(torch.arange(len(features)), penalty, rough, _CLOSELY)
     weight = weight / length
     return Layer(weight.float(), (bias - weight @ centre).float())
+
+
+def out_of_fold(features: Tensor, outputs: int, loss: Loss, folds: Tensor) -> Tensor:
+    """Give each row the logits of a probe that is fitted to the rows of the other folds."""
+    logits = features.new_zeros(len(features), outputs)
+    order = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))
+    for fold in folds.unique():
+        kept = order[folds[order] != fold][:_MOST_FITTED]
+        layer = fit_probe(features[kept], outputs, partial(_of_rows, loss, kept))
+        logits[folds == fold] = F.linear(features[folds == fold], *layer)
+    return logits
+
+
+def _of_rows(loss: Loss, kept: Tensor, logits: Tensor, rows: Tensor) -> Tensor:
+    return loss(logits, kept[rows])
 
 
 class _Problem(NamedTuple):

@@ -101,7 +101,10 @@ def _load(path: Path, sets: Sequence[Referenced]) -> list[NDArray[np.float64]] |
                 return values
     except SafetensorError:
         pass
-    warn(f"{path} is damaged, so its values are computed again. On other hardware they may round otherwise.")
+    warn(
+        f"{path} is damaged or was made for other tokens, so its values are computed again. "
+        "On other hardware they may round otherwise."
+    )
     return None
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -22,7 +23,8 @@ from truestep.engine.settings import EngineSettings
 from truestep.runs.folder import RunFolder
 from truestep.tasks.scores.intervals import intervals
 from truestep.training.advice import likely_cure
-from truestep.training.evaluation import Evaluation, FiniteCheck, TaskEvaluator
+from truestep.training.comparison import compared
+from truestep.training.evaluation import Evaluation, FiniteCheck, TaskEvaluator, unseen_scores
 from truestep.training.loop import Loop
 from truestep.training.products import save_in_parts, save_own_model, whole_weights
 from truestep.training.result import RunResult, complete, describe
@@ -55,13 +57,22 @@ class Run:
         self.engine = Engine(spec.model, optimizer, seed=settings.seed, **settings.pick(EngineSettings))
         self.engine.updater.penalties = penalties
         self.result: RunResult | None = None  # Once the run is complete.
+        self._before: dict[str, Any] | None = None
         self._latest: tuple[int, dict[str, Evaluation]] | None = None
 
     @cached_property
     def loop(self) -> Loop:
         _refuse_endless(self.spec)
         evaluate = (lambda: _metrics(self._evaluations(self.engine.steps))) if self.spec.evals else None
-        return Loop(self.engine, self.spec, evaluate, self.callbacks)
+        return Loop(self.engine, replace(self.spec, begin=self._begin), evaluate, self.callbacks)
+
+    def _begin(self, engine: Engine, folder: RunFolder | None, steps: int) -> None:
+        """Score the starting model. A resumed run does so again, before it loads its checkpoint."""
+        spec = self.spec
+        spec.begin(engine, folder, steps)
+        if spec.scores_start and steps and (spec.evals or spec.test):
+            evaluations = {name: spec.evaluator(dataset, engine).metrics for name, dataset in spec.evals.items()}
+            self._before = {"evaluations": evaluations, "test": spec.test and spec.evaluator(spec.test, engine).metrics}
 
     def train(self, until: int | None = None) -> RunResult:
         loop = self.loop
@@ -106,6 +117,7 @@ class Run:
                 scores, analysis = _metrics(evaluations), spec.analyse(next(iter(evaluations.values())).outcomes)
             test = None if spec.test is None else spec.evaluator(spec.test, engine)
             findings = {"test": test and test.metrics, "thresholds": thresholds, **self._judge(evaluations, test)}
+            findings |= self._unseen() | compared(self._before, scores, test and test.metrics, loop.selection.metric)
         model, sets = engine.whole_model() if spec.in_place else engine.outline(), {**spec.evals, "train": spec.train}
         trained = {f"model/{name}" for name in engine.strategy.parameters}
         own_parts = (part.values for key, part in engine.strategy.state(optimizer=False).items() if key in trained)
@@ -155,6 +167,15 @@ class Run:
             cure = self.engine.world.on_main(lambda: likely_cure(loop.log.lines))
             warn(warning := f"on {first_name}, {warning} {cure}")
         return {"intervals": ranges, "warning": warning}
+
+    def _unseen(self) -> dict[str, Any]:
+        spec = self.spec
+        if not spec.unseen or spec.task is None:
+            return {}
+        found = {
+            name: unseen_scores(spec.evaluator, spec.task, rows, self.engine) for name, rows in spec.unseen.items()
+        }
+        return {"unseen": {"test": found.pop(None, None), "evaluations": found}}
 
     def _has_finite_loss(self) -> bool:
         """No update has tried the last weights. A user's own loss is left alone: it may only work in training."""

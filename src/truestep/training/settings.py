@@ -25,12 +25,14 @@ _ROWS = ("train", "eval", "glue", "data", "holdout", "folds", "task", "label")
 DERIVED_FROM = {
     "epochs": (*_ROWS, "batch_size"),
     "batch_size": _ROWS,
-    "lr": ("model", "task", "train", "lora_rank"),
+    "lr": (*_ROWS, "model", "lora_rank"),
     "lora_alpha": ("lora_rank",),
     "head_init": (*_ROWS, "model"),
     "pooling": (*_ROWS, "text", "model", "head_init", "lora_rank"),
     "keep": ("kv_heads", "attention_window"),
     "metric": _ROWS,
+    "dropout": _ROWS,
+    "max_length": ("model", "teacher", "task"),
     **dict.fromkeys(TaskSettings.names(), _ROWS),
     "select": (*_ROWS, "metric", "patience"),
 }
@@ -43,7 +45,9 @@ class TrainingSettings(Settings):
     epochs: float | None = setting(None, "Passes over the data: 3 if neither this nor --steps is given.", at_least=0)
     steps: int | None = setting(None, "Updates to take, in place of --epochs.", at_least=0)
     batch_size: int = setting(DEFAULT_BATCH_SIZE, "Examples in one update, over all processes.", at_least=1)
-    dropout: float | None = setting(None, "Every dropout rate in the model; its own if not given.", at_least=0, below=1)
+    dropout: float | None = setting(
+        None, "Every dropout rate in the model: its own if not given, or 0 for DPO.", at_least=0, below=1
+    )
     seed: int = setting(0, "Decides the order, the hold-out, new weights and all masks.", at_least=0, below=2**63)
 
     def check(self) -> None:

@@ -34,6 +34,9 @@ class RunSpec:
     train: Sized | None = None
     evals: Mapping[str, Sized] = field(default_factory=dict)  # The first decides the best model.
     test: Sized | None = None
+    # Of each set that has rows which the model trains on, the others. The test set's go by None.
+    unseen: Mapping[str | None, Sized] = field(default_factory=dict)
+    scores_start: bool = False  # Whether the starting model can do the task, and is scored for comparison.
     optimizer: Optimizer | OptimizerFactory | None = None  # Else the settings say which,
     scheduler: Scheduler | None = None  # and likewise.
     # Whether the model is the caller's, who goes on to use it and the engine.

@@ -161,9 +161,25 @@ def load_corpus(
 
     wanted = settings.holdout * len(corpus) if settings.holdout else min(DEFAULT_SHARE * len(corpus), DEFAULT_MOST)
     count = min(max(round(wanted), 1), len(corpus) - 1)
-    held = np.sort(generator(seed, "holdout").choice(len(corpus), count, replace=False))
+    held = _whole_documents(corpus, count, seed) if settings.group == "document" else None
+    if held is None:
+        held = np.sort(generator(seed, "holdout").choice(len(corpus), count, replace=False))
+    count = len(held)
     say(f"Holding out {plural(count, 'sequence')} for evaluation and training on {len(corpus) - count:,} (--holdout).")
     return CorpusSplits(Part(corpus, held, others=True), {"holdout": Part(corpus, held, others=False)}, test, corpora)
+
+
+def _whole_documents(corpus: Corpus, count: int, seed: int) -> Integers | None:
+    """Draw documents that fit in `count` sequences, and return their rows. None if they fill less than half of that."""
+    documents, rows = len(corpus.first_rows) - 1, list[int]()
+    for document in generator(seed, "holdout").choice(documents, min(count, documents), replace=False):
+        own = range(*corpus.first_rows[document : document + 2].tolist())
+        if len(rows) + len(own) <= count:
+            rows += own
+    if 2 * len(rows) >= count:
+        return np.sort(rows)
+    say("The documents are too long to be held out whole, so the hold-out has parts of them. --eval is stricter.")
+    return None
 
 
 def _joined(*runs: Any) -> Integers:

@@ -26,6 +26,9 @@ class CorpusSettings(Settings):
         (), "The column that holds a table's documents. Inferred if not given.", metavar="COL"
     )
     encoding: str | None = setting(None, "The files' text encoding, such as cp1252. Detected if not given.")
+    group: Literal["document", "none"] = setting(
+        "document", "Whether the hold-out takes whole documents, or single sequences."
+    )
     max_length: int | None = setting(
         None,
         "The length that documents are cut into. The smaller of 512 and the model's limit if not given.",

@@ -8,7 +8,7 @@ from truestep.core.examples import Schema
 from truestep.core.messages import say
 from truestep.data.formats import names
 from truestep.data.formats.cells import Cells, list_of, listing, name_key, quote, text_of
-from truestep.data.layouts.columns import Clues
+from truestep.data.layouts.columns import Clues, find_choices
 from truestep.data.layouts.messages import (
     SWITCHES,
     SYSTEM,
@@ -27,6 +27,7 @@ from truestep.data.tokens.conversation import ASSISTANT
 PROMPTS = ("instruction", "prompt", "question", "query", "user", "input")
 CONTEXTS = ("input", "context")
 RESPONSES = ("output", "response", "completion", "answer", "assistant")
+_SOLUTIONS = ("answer", "finalanswer", "correctanswer", "solution", "result", "output")
 VERDICTS = ("label", "ktotag", "verdict", "correct", "iscorrect", "correctness", "accepted", "desirable", "passed")
 _VERDICT = TRUTH | {"yes": True, "no": False}
 
@@ -112,6 +113,18 @@ def refuse_classes_beside(clues: Clues, prompt: Sequence[str], response: str) ->
                 f"{clues.survey.table.name}: the model could learn to write {quote(response)} or to predict "
                 f"{quote(column.name)}. Say which with --task chat or --label {quote(column.name)}."
             )
+
+
+def refuse_answers_as_classes(clues: Clues) -> None:
+    """For a model that writes: it could learn a question's answer as a text, as a class or as a value."""
+    answer = clues.named(_SOLUTIONS, clues.asked.text)
+    is_labelled = clues.asked.label not in (None, answer) or (not clues.asked.label and clues.named(names.LABEL))
+    if answer and not is_labelled and not find_choices(clues):
+        raise InputError(
+            f"{clues.survey.table.name}: this model could learn to write {quote(answer)}, or to predict it as a class "
+            f"or a value. Say which with --task chat --label {quote(answer)}, --task classification or "
+            "--task regression."
+        )
 
 
 def announce_other_columns(clues: Clues, schema: Schema) -> None:

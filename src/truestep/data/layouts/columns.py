@@ -1,6 +1,7 @@
 """Which columns hold the texts, the label and the choices."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from truestep.core.errors import InputError
@@ -74,6 +75,32 @@ def find_texts(clues: Clues, taken: Collection[str] = ()) -> tuple[str, ...]:
     )
 
 
+def find_texts_and_label(clues: Clues) -> tuple[tuple[str, ...], str | None]:
+    """As `find_texts` and `find_label`, except that a title and a body are read as a pair."""
+    titles = [column.name for column in clues.columns([clues.asked.label]) if _is_title(column)]
+    is_free = not (clues.asked.text or len(clues.known.text) == 1 or clues.known_columns(clues.known.text))
+    if is_free and len(titles) == 1:
+        with suppress(InputError):  # The title may be the only text.
+            body = find_texts(clues, titles)
+            if len(body) == 1 and _heads(clues, clues.survey[titles[0]], clues.survey[body[0]]):
+                return (*titles, *body), find_label(clues, (*titles, *body))
+    text = find_texts(clues)
+    return text, find_label(clues, text)
+
+
+def _is_title(column: Column) -> bool:
+    return column.last_key.endswith(tuple(names.TITLE)) and column.words >= 1 and not column.holds_lists
+
+
+def _heads(clues: Clues, title: Column, body: Column) -> bool:
+    """A "subject" may also be the label or a class beside it, and a "summary" a text of its own."""
+    if body.words < 3 or (title.last_key.endswith("summary") and 2 * title.words > body.words):
+        return False
+    if not title.repeats:
+        return True
+    return title.words >= 1.5 and not (clues.labelled and find_label(clues, (title.name, body.name)) is None)
+
+
 def find_label(clues: Clues, taken: Collection[str], preferred: Iterable[str] = names.LABEL) -> str | None:
     """The label column, or None if the table has none. The first of the `preferred` names that it has is final."""
     if clues.asked.label or not clues.labelled:
@@ -84,7 +111,7 @@ def find_label(clues: Clues, taken: Collection[str], preferred: Iterable[str] = 
         return usual
     if told := [survey[name] for name in survey.table.label_columns if name not in taken]:
         return _only(survey, _narrow(told, lambda column: not (clues.asked.task and column.name.endswith(SPANS))))
-    columns = clues.columns({*taken, *_provenance_columns(survey)})
+    columns = clues.columns({*taken, *provenance_columns(survey)})
     for key in preferred:
         if named := [column for column in columns if key == column.key] or [c for c in columns if key == c.last_key]:
             return _only(survey, named)
@@ -170,7 +197,7 @@ def _only(survey: Survey, candidates: list[Column]) -> str:
     return candidates[0].name
 
 
-def _provenance_columns(survey: Survey) -> set[str]:
+def provenance_columns(survey: Survey) -> set[str]:
     """The columns in which CoLA, STS-B and MNLI tell where a row came from. They look like labels, and are not."""
     columns = set(survey.columns)
     if {"old_index", "source1", "source2"} <= columns:

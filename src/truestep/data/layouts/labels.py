@@ -3,21 +3,25 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from truestep.core.errors import InputError
 from truestep.data.formats.cells import NO_NUMBER, is_number, list_of, listing, quote, text_of
 
 MAX_CLASSES = 50_000
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|VALUE!|REF!|DIV/0!|NAME\?|NUM!|NULL!)", re.IGNORECASE)
 MANY_VALUES = 20  # Whole numbers with no more distinct values than this are classes.
 POSITIVE = {"1", "yes", "y", "true", "t", "positive", "pos", "spam", "entailment", "good", "toxic", "fraud"}
 NEGATIVE = {"0", "no", "n", "false", "f", "negative", "neg", "ham", "bad", "none", "other", "normal", "neutral"}
 
 
 def label_key(name: str) -> str:
-    """What is left of a label without its case, spacing and final full stop. 1.0 is 1, but 007 is not 7."""
+    """What is left of a label without its case, spacing and final full stop. 1.0 is 1, but 007 is not 7, nor 1_2 12."""
     text = unicodedata.normalize("NFKC", name).casefold()
-    return re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$|[\s_]|(?<=[^\W\d])-(?=[^\W\d])", "", text) or name
+    return (
+        re.sub(r"(?<=\d)\.0+$|(?<=\w)\.$|(?<![\d\s_])[\s_]+|[\s_]+(?![\d\s_])|(?<=[^\W\d])-(?=[^\W\d])", "", text)
+        or name
+    )
 
 
 def label_lists(values: Collection[str]) -> dict[str, list[str]]:
@@ -57,12 +61,32 @@ def look_alikes(names: Collection[str]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def stand_in_for_none(names: Collection[str]) -> str | None:
-    """Among classes that are numbers, one that may mean "no label": NaN, or -1 where it ends no symmetric scale."""
-    words = [name for name in names if not is_number(name)]
-    if 0 < len(words) < len(names) and all(word.lower() in NO_NUMBER for word in words):
-        return words[0]
-    return "-1" if {"-1", "0", "1", "2"} <= set(names) and "-2" not in names else None
+def one_spelling(names: Collection[str], cells: Mapping[str, int], known: Sequence[str]) -> dict[str, str]:
+    """Map each of a class's spellings to the commonest in `cells`. Classes that a model tells apart stay apart."""
+
+    def rarity(name: str) -> tuple[int, str]:
+        return -(cells.get(name) or sum(count for cell, count in cells.items() if name in cell)), name
+
+    groups = (sorted(group, key=rarity) for group in look_alikes(names) if len(set(group) & set(known)) < 2)
+    return {name: group[0] for group in groups for name in group[1:]}
+
+
+def markers(names: Collection[str], known: Sequence[str]) -> set[str]:
+    """Find the names that mean "no label", unless a model has them as classes.
+
+    Those are a spreadsheet's errors, and among numbers also NaN and its kin, and a -1 that ends no symmetric scale.
+    """
+    found = {name for name in names if _SPREADSHEET_ERROR.fullmatch(name)}
+    for classes in (set(names) - found, {*names, *known} - found):
+        numbers = {label_key(name) for name in classes if is_number(name)}
+        words = {name for name in classes if not is_number(name)}
+        are_codes = any(re.match(r"0\d", number) for number in numbers)  # Then "NA" may be one too.
+        blanks = {"nan"} if are_codes else {*NO_NUMBER, "<na>", "?"}
+        if len(numbers) > 1 and all(word.lower() in blanks for word in words):
+            found |= words
+        if numbers >= {"-1", "0", "1", "2"} and sum(number.startswith("-") for number in numbers) == 1:
+            found |= {name for name in classes if label_key(name) == "-1"}
+    return found - by_name(found, known).keys()
 
 
 def by_name(names: Collection[str], labels: Sequence[str]) -> dict[str, int]:

@@ -7,6 +7,7 @@ import re
 from os.path import commonprefix
 from typing import NamedTuple
 
+from truestep.core.earlier import note_difference
 from truestep.core.errors import InputError
 from truestep.data.tokens.chat_template import QUESTION, ChatTemplate
 from truestep.data.tokens.conversation import Conversation, Message
@@ -17,6 +18,7 @@ THINK, END_THINK = "<think>", "</think>"
 class Turn(NamedTuple):
     prompt: str
     generated: str  # Up to and including what ends the turn.
+    adds_thought: bool = False  # Whether it has reasoning for which the template has no place.
 
 
 def generated_turn(template: ChatTemplate, history: Conversation, answer: Message) -> Turn:
@@ -48,6 +50,10 @@ def generated_turn(template: ChatTemplate, history: Conversation, answer: Messag
     knows_tags = END_THINK in template.source and not opening.rstrip().endswith(END_THINK)
     if thought and not keeps_thought and knows_tags:
         return Turn(opening, thought + said)
+    if thought and not keeps_thought:
+        note_difference("reasoning that the chat template drops is learnt")
+        skips_thought = opening.rstrip().endswith(END_THINK) and THINK in opening
+        return Turn(opening[: opening.rindex(THINK)] if skips_thought else opening, thought + said, adds_thought=True)
     return turn or Turn(opening, said)
 
 

@@ -4,7 +4,8 @@ Nothing is assumed about a template. All is found by rendering conversations, so
 """
 
 import json
-from contextlib import AbstractContextManager, nullcontext
+import re
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
 from functools import cached_property
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from typing import Any
 from truestep.core.errors import InputError, first_line
 from truestep.core.messages import say
 from truestep.data.tokens.conversation import ASSISTANT, REASONING, Conversation, Json, Message
+from truestep.data.tokens.framing import Framing, framing_of
 
 MARKER = "\ue000answer\ue000"
 # With the real date, the same file would give other tokens on another day, and a stopped run could not resume.
@@ -31,6 +33,8 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
 QUESTION = Conversation([Message("user", "a")])
+# A template may write these too, but they are part of what a message says. So is an added token that is a word.
+_CONTENT_TAG = re.compile(r"(?i)\W+(\w+:)?(think\w*|reasoning|tool_(call|response)s?)\W+|[\w\s]+")
 
 
 class ChatTemplate:
@@ -57,7 +61,26 @@ class ChatTemplate:
         return self.closing(self.around(QUESTION)[1]).strip() or self.tokenizer.eos_token
 
     def ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.framing.encode(text)["input_ids"]
+
+    @cached_property
+    def framing(self) -> Framing:
+        """Find the tokens that the template writes around plain messages of each role."""
+        answered = QUESTION.then(Message(ASSISTANT, "b"))
+        with_system = Conversation([Message("system", "c"), *QUESTION.messages])
+        texts = []
+        for conversation in (answered, QUESTION, with_system, answered.then(Message("tool", "d"))):
+            with suppress(InputError):  # Not every template has every role.
+                texts.append(self.render(conversation, prompt=conversation is not answered))
+        text = "".join(texts)
+        written = (token for token in self.added_tokens if token in text and not _CONTENT_TAG.fullmatch(token))
+        return framing_of(self.tokenizer, frozenset(written))
+
+    def escaped(self, conversation: Conversation) -> Conversation:
+        """The conversation as it is to be rendered, so that `ids` can tell its texts from the template's."""
+        escaped = self.framing.escaped
+        messages = [Message(*escaped(message)) for message in conversation.messages]
+        return conversation._replace(messages=messages, tools=escaped(conversation.tools))
 
     def opening(self, history: Conversation) -> str:
         """What the model is given when it is to answer."""

@@ -1,19 +1,22 @@
-"""What a conversation holds and the model does not get, since a template leaves out whatever it does not know."""
+"""Sees to it that the model gets what a conversation holds, since a template leaves out whatever it does not know."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from truestep.core.earlier import note_difference, refuse_new_run
 from truestep.core.errors import InputError
 from truestep.core.messages import plural, say, warn
 from truestep.data.formats.cells import listing, quote
 from truestep.data.tokens.answers import END_THINK, THINK, Turn
+from truestep.data.tokens.carrying import CANNOT_CALL, dropped_parts, joined_to_user, with_tools_spelled_out
 from truestep.data.tokens.chat_template import ChatTemplate
 from truestep.data.tokens.conversation import ASSISTANT, Conversation, Json, Message
+from truestep.data.tokens.framing import stays_text
 
 _OTHER = "changed00"  # As long as the ids that Mistral's templates insist on.
 _CALL_IDS = ("tool_call_id", "tool_calls.id")  # Few templates have a use for them.
-_CANNOT_CALL = 'the model\'s chat template cannot render tool calls ("tool_calls"). Choose a model made for tool use.'
+_ANOTHER = "Give another template with --chat-template."
 
 
 class Omissions:
@@ -22,45 +25,85 @@ class Omissions:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._places: dict[str, list[str]] = {}
-        special = {token.content for token in template.tokenizer.added_tokens_decoder.values() if token.special}
-        controls = (special & template.added_tokens) - {THINK, END_THINK}
-        self._control_token = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
+        self._harmless = set(map(_unused, _CALL_IDS))
 
-    def check_prompt(self, history: Conversation, place: str) -> None:
-        self._note([*self._in_history(history), *self._in_fields(history), *self._control_tokens(history)], place)
+    def prompt(self, history: Conversation, place: str) -> Conversation:
+        """Return the conversation as it is to be rendered for its next answer."""
+        history = self._carried(history, len(history.messages), place)
+        self._note(list(self._in_fields(history)), place)
+        return history
+
+    def answered(self, conversation: Conversation, place: str) -> Conversation:
+        """Return the conversation as it is to be rendered for the answers that it has."""
+        targets = [at for at, message in enumerate(conversation.messages) if message.is_target]
+        return self._carried(conversation, max(targets, default=len(conversation.messages) - 1), place)
 
     def check_answers(self, conversation: Conversation, turns: Mapping[int, Turn], place: str) -> None:
         last = max(turns)
         used, rest = conversation.before(last + 1), conversation.messages[last + 1 :]
-        findings = [*self._in_history(used.before(last)), *self._in_fields(used), *self._control_tokens(used)]
+        findings = list(self._in_fields(used))
         for at, turn in turns.items():
-            findings += _in_answer(conversation.messages[at], turn.generated)
+            answer = conversation.messages[at]
+            findings += _in_answer(answer, turn.generated)
+            if turn.adds_thought and answer.reasoning:
+                self._inform(
+                    f"the chat template has no place for {quote(answer.reasoning_name)}, so it stands in {THINK} tags",
+                    place,
+                )
         if rest and not any(message.is_target for message in rest):
             findings.append('the "content" of the messages after the last answer to learn is not used')
         self._note(findings, place)
 
     def report(self, file: str | None) -> None:
         for finding, places in self._places.items():
-            tell = say if finding in map(_unused, _CALL_IDS) else warn
+            tell = say if finding in self._harmless else warn
             tell(f"{f'{file}: ' if file else ''}in {plural(len(places), 'row')} ({listing(places, 3)}), {finding}.")
+
+    def _inform(self, finding: str, place: str) -> None:
+        self._harmless.add(finding)
+        self._note([finding], place)
 
     def _note(self, findings: list[str], place: str) -> None:
         for finding in dict.fromkeys(findings):
             if self._places.setdefault(finding, [])[-1:] != [place]:  # A row may hold several conversations.
                 self._places[finding].append(place)
 
-    def _in_history(self, history: Conversation) -> Iterator[str]:
-        """A mark goes into each text, because the same words may also stand in another message."""
-        marked = [_marked(message, at) for at, message in enumerate(history.messages)]
-        found = set(re.findall("\ue000\\w+\ue000", self.template.opening(history._replace(messages=marked))))
-        for at, message in enumerate(history.messages):
-            if message.calls and _mark("calls", at) not in found:
-                raise InputError(_CANNOT_CALL)
-            if message.content and _mark("content", at) not in found:
-                yield f'the chat template drops the "content" of a {quote(message.role)} message'
-            # Reasoning is learnt in its own turn, and most templates rightly hide it from later ones.
-            if message.reasoning and not message.is_target and _mark("reasoning", at) not in found:
-                yield _unused(message.reasoning_name)
+    def _carried(self, conversation: Conversation, end: int, place: str) -> Conversation:
+        """Escape the texts, and move whatever the template would drop of the first `end` messages."""
+        template = self.template
+        texts = [f"{message.content}\n{message.reasoning}\n{message.calls}" for message in conversation.messages]
+        if tokens := template.framing.pattern.findall("\n".join([*texts, str(conversation.tools)])):
+            conversation = template.escaped(conversation)
+            for token in tokens:
+                self._inform(stays_text(token), place)
+        history, rest = conversation.before(end), conversation.messages[end:]
+        if history.tools and history.messages and not self._shows_tools(history):
+            note_difference("tools that the chat template drops stand in the system message")
+            self._inform('the chat template has no place for "tools", so they stand in the system message', place)
+            history = with_tools_spelled_out(history)
+        contents, reasonings = dropped_parts(template, history)
+        if movable := {at: role for at in contents if (role := history.messages[at].role) not in ("user", ASSISTANT)}:
+            note_difference("a message that the chat template drops is joined to the user's turn")
+            for role in movable.values():
+                self._inform(
+                    f"the chat template drops a {quote(role)} message, so it is joined to the user's turn", place
+                )
+            history = joined_to_user(history, movable)
+            contents, reasonings = dropped_parts(template, history)
+        findings = [
+            _lost(f'the chat template drops the "content" of a {quote(history.messages[at].role)} message')
+            for at in contents
+        ]
+        # Reasoning is learnt in its own turn, and most templates rightly hide it from later ones.
+        hidden = (history.messages[at] for at in reasonings)
+        self._note([*findings, *(_unused(one.reasoning_name) for one in hidden if not one.is_target)], place)
+        return history._replace(messages=[*history.messages, *rest])
+
+    def _shows_tools(self, history: Conversation) -> bool:
+        try:
+            return self.template.opening(history) != self.template.opening(history._replace(tools=()))
+        except InputError:  # Then it needs them, or refuses the conversation anyway.
+            return True
 
     def _in_fields(self, conversation: Conversation) -> Iterator[str]:
         """A field is unused if the text stays the same when the field changes."""
@@ -73,11 +116,6 @@ class Omissions:
             except InputError:  # Then the template has read it.
                 continue
 
-    def _control_tokens(self, conversation: Conversation) -> Iterator[str]:
-        texts = [f"{message.content}\n{message.reasoning}\n{message.calls}" for message in conversation.messages]
-        for token in self._control_token.findall("\n".join([*texts, str(conversation.tools)])):
-            yield f"a text holds {quote(token)}, which the model gets as its control token and not as text"
-
 
 def _unused(name: str) -> str:
     return f"the chat template does not use {quote(name)}"
@@ -86,29 +124,21 @@ def _unused(name: str) -> str:
 def _in_answer(answer: Message, generated: str) -> Iterator[str]:
     names = [call["function"]["name"] for call in answer.calls]
     if any(name not in generated.replace(answer.content, "", 1) for name in names[:1]):
-        raise InputError(_CANNOT_CALL)
+        raise InputError(CANNOT_CALL)
     if not all(name in generated for name in names):
-        yield 'the chat template drops some of a message\'s "tool_calls"'
+        yield _lost('the chat template drops some of a message\'s "tool_calls"')
     if answer.reasoning.strip() not in generated:
-        yield _unused(answer.reasoning_name)
+        yield _lost(_unused(answer.reasoning_name))
     parts = re.split(f"{THINK}|{END_THINK}", answer.content)
     if not all(part.strip() in generated for part in parts):
-        yield 'the chat template drops or changes the "content" of an answer'
+        yield _lost('the chat template drops or changes the "content" of an answer')
     elif parts[0].strip() and parts[0].rstrip() not in generated:
         yield 'the chat template trims the white space that begins the "content" of an answer'
 
 
-def _mark(field: str, place: int) -> str:
-    return f"\ue000{field}{place}\ue000"
-
-
-def _marked(message: Message, place: int) -> Message:
-    mark = _mark("content", place) if message.content else ""
-    # An answer's text may begin with reasoning, which is the template's to cut.
-    content = message.content + mark if message.role == ASSISTANT else mark + message.content
-    reasoning = message.reasoning and _mark("reasoning", place)
-    calls = [call | {"function": call["function"] | {"name": _mark("calls", place)}} for call in message.calls]
-    return message._replace(content=content, reasoning=reasoning, calls=calls)
+def _lost(finding: str) -> str:
+    refuse_new_run(f"{finding}. {_ANOTHER}")
+    return finding
 
 
 def _variants(conversation: Conversation) -> Iterator[tuple[str, Conversation]]:
@@ -126,8 +156,6 @@ def _variants(conversation: Conversation) -> Iterator[tuple[str, Conversation]]:
 
         return with_each(lambda message: message._replace(calls=list(map(change, message.calls))))
 
-    if conversation.tools:
-        yield "tools", conversation._replace(tools=())
     for key in dict.fromkeys(key for message in conversation.messages for key in message.fields):
         yield key, in_messages(key)
     calls = [call for message in conversation.messages for call in message.calls]

@@ -1,13 +1,14 @@
 """A question with its passage, in windows that overlap so that each answer is whole in one of them."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Integers, Tokens
+from truestep.data.tokens.framing import framing_of
 from truestep.data.tokens.tokenise import CHUNK, state_kept
 
 _OVERLAP = 128  # Tokens, but no more than half of those that a window has of the passage.
@@ -41,7 +42,7 @@ def in_windows(pairs: Iterable[tuple[str, ...]], tokenizer: Any, max_length: int
     pairs = iter(pairs)
     while chunk := list(islice(pairs, CHUNK)):
         with state_kept(tokenizer):
-            encoded = tokenizer(
+            encoded = framing_of(tokenizer).tokenizer_for(chain.from_iterable(chunk))(
                 *map(list, zip(*chunk, strict=True)),
                 return_offsets_mapping=True,
                 return_attention_mask=False,

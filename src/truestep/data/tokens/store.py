@@ -50,6 +50,7 @@ class ExampleStore:
         self._sequence_ends = array("q", [0])
         self._target_types = bytearray()
         self._objects: dict[int, Any] = {}  # By row: targets that are frozen dataclasses, as those with text are.
+        self.truncated = 0  # The rows that lost tokens to a length, as counted by whoever encoded them.
         for _, sequences, target, _ in examples:
             for ids, types, read in sequences:
                 self._ids.append(ids)

@@ -1,15 +1,16 @@
-"""Texts to tokens, exactly as the stock tokenizer call gives them."""
+"""Texts to tokens, as the stock tokenizer call gives them, except that a framing token in a text stays text."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Integers, Tokens
+from truestep.data.tokens.framing import framing_of
 
 CHUNK = 512
 
@@ -90,7 +91,7 @@ def _call(
 ) -> Any:
     roles = ("text_target",) if as_target else ("text", "text_pair")
     with state_kept(tokenizer):
-        return tokenizer(
+        return framing_of(tokenizer).tokenizer_for(chain.from_iterable(chunk))(
             **dict(zip(roles, map(list, zip(*chunk, strict=True)), strict=False)),
             truncation=max_length is not None,
             max_length=max_length,

@@ -12,6 +12,9 @@ from truestep.data.tokens.answers import END_THINK, THINK, Turn, generated_turn
 from truestep.data.tokens.chat_template import QUESTION, ChatTemplate
 from truestep.data.tokens.conversation import ASSISTANT, Conversation, Message
 
+# In a schema's options, where its length is the model's limit: an answer that would lose its end is not taught.
+WHOLE_ANSWERS = "whole_answers"
+
 
 class Transcript(NamedTuple):
     """A rendered conversation that ends with an answer, and the range of characters of each answer to learn."""
@@ -21,8 +24,8 @@ class Transcript(NamedTuple):
 
 
 class Transcriber:
-    def __init__(self, template: ChatTemplate, max_length: int) -> None:
-        self.template, self.max_length = template, max_length
+    def __init__(self, template: ChatTemplate, max_length: int, whole_answers: bool = False) -> None:
+        self.template, self.max_length, self.whole_answers = template, max_length, whole_answers
         self._rewrites = cache(self._rewrites_earlier_answers)
 
     def turns(self, conversation: Conversation) -> dict[int, Turn]:
@@ -40,9 +43,10 @@ class Transcriber:
     def example(self, row: int, conversation: Conversation, turns: dict[int, Turn]) -> tuple[Example, bool]:
         """The example, and whether any of its targets lie beyond `max_length`."""
         sequences, targets, is_cut = [], [], False
-        for ids, positions in map(self._tokens, _transcripts(turns)):
-            kept = positions[positions < self.max_length]
-            is_cut |= len(kept) < len(positions)
+        for ids, answers in map(self._tokens, _transcripts(turns)):
+            fitting = (one for one in answers if not self.whole_answers or one.max(initial=0) < self.max_length)
+            kept = np.concatenate([answers[0][:0], *(one[one < self.max_length] for one in fitting)])
+            is_cut |= len(kept) < sum(map(len, answers))
             # No position attends to what follows it, so the tokens after the last target would be wasted work.
             sequences.append(Tokens(ids[: kept.max(initial=0) + 1], read=kept - 1))
             targets.append(ids[kept])
@@ -52,18 +56,19 @@ class Transcriber:
         sequences += [empty for earlier, _ in pairwise(beyond) if self._rewrites(END_THINK in earlier.content)]
         return Example(row, tuple(sequences), np.concatenate(targets)), is_cut
 
-    def _tokens(self, transcript: Transcript) -> tuple[Integers, Integers]:
-        """The transcript's tokens, and the positions of those that are targets."""
-        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        encoding = self.template.tokenizer(transcript.text, **options)
+    def _tokens(self, transcript: Transcript) -> tuple[Integers, list[Integers]]:
+        """The transcript's tokens, and for each answer the positions of its targets."""
+        encoding = self.template.framing.encode(transcript.text, return_offsets_mapping=True)
         ids, spans = encoding["input_ids"], encoding["offset_mapping"]
         for start, _ in transcript.answers:
             if transcript.text[start : start + 1].isspace():
                 self._split_white_space(ids, spans, start)
         # A token goes by its last character, since it may begin with the space that ends the prompt.
         ends = np.array([end for _, end in spans])
-        is_target = np.any([(start < ends) & (ends <= end) for start, end in transcript.answers], axis=0)
-        return np.array(ids, dtype=np.int32), np.flatnonzero(is_target[1:]) + 1
+        targets: list[Integers] = [
+            np.flatnonzero((start < ends[1:]) & (ends[1:] <= end)) + 1 for start, end in transcript.answers
+        ]
+        return np.array(ids, dtype=np.int32), targets
 
     def _split_white_space(self, ids: list[int], spans: list[tuple[int, int]], start: int) -> None:
         """A prompt's last line break may have merged with the answer's indentation, which in generation it cannot."""
@@ -80,14 +85,14 @@ class Transcriber:
     def _rewrites_earlier_answers(self, with_reasoning: bool) -> bool:
         answer = Message(ASSISTANT, f"{THINK}b{END_THINK}c" if with_reasoning else "c")
         histories = [QUESTION, QUESTION.then(answer).then(Message("user", "d"))]
-        first, second = ("".join(generated_turn(self.template, history, answer)) for history in histories)
+        first, second = ("".join(generated_turn(self.template, history, answer)[:2]) for history in histories)
         return not second.startswith(first)
 
 
 def _transcripts(turns: dict[int, Turn]) -> list[Transcript]:
     """One transcript, unless the template rewrites earlier turns: each answer keeps the context it had then."""
     found: list[Transcript] = []
-    for prompt, generated in turns.values():
+    for prompt, generated, _ in turns.values():
         text = prompt + generated
         earlier = found.pop().answers if found and text.startswith(found[-1].text) else []
         found.append(Transcript(text, [*earlier, (len(prompt), len(text))]))

@@ -7,6 +7,7 @@ import regex
 
 from truestep.core.examples import Record
 from truestep.core.messages import say
+from truestep.data.tokens.framing import framing_of
 from truestep.data.tokens.tokenise import CHUNK, state_kept
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
@@ -47,7 +48,8 @@ def _needs_space(tokenizer: Any) -> bool:
 
 def _encode(words: list[str], tokenizer: Any) -> list[list[int]]:
     with state_kept(tokenizer):
-        return tokenizer(words, add_special_tokens=False, verbose=False)["input_ids"] if words else []
+        literal = framing_of(tokenizer).tokenizer_for(words)
+        return literal(words, add_special_tokens=False, verbose=False)["input_ids"] if words else []
 
 
 def tokens_by_word(records: Sequence[Record], tokenizer: Any) -> Iterator[list[list[int]]]:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from truestep.core.errors import InputError
@@ -17,11 +17,14 @@ from truestep.data.formats.tables import HEAD, Row, Table, open_table
 from truestep.data.layouts import labels
 from truestep.data.layouts.columns import NOTHING, Clues, unused_sentences
 from truestep.data.layouts.exports import as_meant
+from truestep.data.layouts.identifiers import NO_GROUP, identifier_columns, identifier_in
 from truestep.data.layouts.rows import TOTALS, is_header, total_row
 from truestep.data.layouts.spans import SUFFIX as SPANS
 from truestep.data.layouts.squad import by_question
 from truestep.data.layouts.survey import Survey
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.data.layouts.unread import unread_sentences
+from truestep.jobs.inputs.classes import find_classes
+from truestep.jobs.inputs.settings import ColumnSettings, LabelSettings
 from truestep.tasks.table import task_class, task_classes, task_for
 from truestep.tasks.task import LeftOut, Task
 
@@ -41,6 +44,8 @@ class Reading:
     records: list[Record] = field(default_factory=list)
     places: list[str] = field(default_factory=list)  # Of each record, as in "line 12".
     left_out: dict[str, list[str]] = field(default_factory=dict)  # From the reason to the rows' places.
+    identifiers: dict[str, list[str]] = field(default_factory=dict)  # Each record's, by column.
+    unread: list[str] = field(default_factory=list)  # Columns of sentences that inference has passed over.
 
     def account(self) -> str:
         reasons = [f"{len(places):,} {reason} ({listing(places, 3)})" for reason, places in self.left_out.items()]
@@ -74,34 +79,30 @@ def open_unlabelled(
     return survey.table, found, rows()
 
 
-def read_first(source: Source, columns: ColumnSettings, known: Schema | None = None) -> Reading:
-    """Read a table whose columns, task and labels are still to be found. It may have no labels."""
-    known = known or NOTHING
+def read_first(
+    source: Source,
+    columns: ColumnSettings,
+    known: Schema | None = None,
+    how: LabelSettings | None = None,
+    group: str | None = NO_GROUP,
+) -> Reading:
+    """Read a table whose columns, task and labels are still to be found. It may have no labels.
+
+    `group` is as --group: it tells which columns to keep as the reading's `identifiers`.
+    """
+    known, how = known or NOTHING, how or LabelSettings()
     clues = _gather(source, columns, columns.task, known, labelled=True)
     if not clues.survey.rows:
         raise InputError(f"{clues.survey.table.name} has a header and no rows.")
     recognising = (kind for kind in task_classes(reads_rows=True) if kind.recognises(clues))
     schema = (task_class(columns.task) if columns.task else next(recognising)).columns(clues)
-    names = task_for(schema).class_names(clues.survey) if schema.label else ()
-    if len(names) > labels.MAX_CLASSES:
-        raise InputError(
-            f"{clues.survey.table.name}: column {listing([schema.label or ''])} has {len(names):,} classes; "
-            f"the limit is {labels.MAX_CLASSES:,}. Check --label and --task."
-        )
-    is_named = len(labels.by_name(names, known.labels)) == len(names) > 0
-    is_indexed = len(set(labels.by_index(names, known.labels).values())) == len(known.labels) > 0
-    keeps_head = known.task == schema.task and (is_named or is_indexed)
-    schema = replace(schema, labels=known.labels if keeps_head else labels.in_order(names))
-    for group in labels.look_alikes(schema.labels)[:10]:
-        alike = " and ".join(map(quote, group))
-        warn(f"{clues.survey.table.name}: the labels {alike} look alike, but count as different classes.")
-    if (blank := labels.stand_in_for_none(schema.labels)) is not None:
-        warn(
-            f"{clues.survey.table.name}: among numbers, {quote(blank)} counts as a class of its own. "
-            "If it means that a row has no label, empty those cells."
-        )
+    own = known.labels if known.task == schema.task else ()
+    schema = replace(schema, labels=find_classes(clues.survey, schema, own, how))
     _name_unused(clues.survey, schema)
-    return _read(clues.survey, schema, indexed=keeps_head)
+    reading = _read(clues.survey, schema, schema.labels == own, identifier_columns(clues.survey, schema, group))
+    if not (columns.text or (known.text and clues.known_columns(known.text) == schema.text)):
+        reading.unread = unread_sentences(clues.survey, schema) if _could_read_more(schema) else []
+    return reading
 
 
 def read_like(source: Source, schema: Schema, columns: ColumnSettings, *, indexed: bool = True) -> Reading:
@@ -133,6 +134,12 @@ def holds_rows_of(task: str, source: Source, columns: ColumnSettings) -> bool:
 def describe(schema: Schema) -> str:
     parts = {"text": schema.text, "choices": schema.choices, "label": [schema.label] if schema.label else []}
     return ", ".join(f"{role} in {' + '.join(map(quote, names))}" for role, names in parts.items() if names)
+
+
+def _could_read_more(schema: Schema) -> bool:
+    """Whether the task's input may be two columns of any kind."""
+    head = task_class(schema.task).head
+    return bool(schema.text) and (head.pooled or head.vocabulary)
 
 
 def _name_unused(survey: Survey, schema: Schema) -> None:
@@ -194,15 +201,27 @@ def _find_like(source: Source, schema: Schema, columns: ColumnSettings, labelled
     return clues.survey, replace(found, labels=schema.labels, max_length=schema.max_length)
 
 
-def _read(survey: Survey, schema: Schema, indexed: bool) -> Reading:
+def _read(survey: Survey, schema: Schema, indexed: bool, identifiers: Sequence[str] = ()) -> Reading:
     task, table = task_for(schema), survey.table
     names = task.class_names(survey) if schema.label else ()
+    markers = set() if task.has_word_lists else labels.markers(names, schema.labels)
+    if markers:
+        say(f"{table.name}: {listing(sorted(markers))} is read as no label. For a class, train with --exact-labels.")
+    names = set(names) - markers
     indices = labels.by_name(names, schema.labels)
     if indexed and not indices and (indices := labels.by_index(names, schema.labels)):
         meanings = listing(f"{index} = {label}" for index, label in enumerate(schema.labels))
         say(f"{table.name}: its labels are read as indices into the model's: {meanings}.")
-    parse = task.parser(survey, labels.lookup(indices, schema.labels))
+    lookup = labels.lookup(indices, schema.labels)
+
+    def index_of(name: str) -> int:
+        if name in markers:
+            raise LeftOut(UNLABELLED)
+        return lookup(name)
+
+    parse = task.parser(survey, index_of)
     reading, halves, footer = Reading(table.name, schema), [], total_row(survey, schema)
+    reading.identifiers = {name: [] for name in identifiers}
     usable: Counter[str | None] = Counter()
     for row in table:
         usable[row.file] += 0
@@ -225,6 +244,8 @@ def _read(survey: Survey, schema: Schema, indexed: bool) -> Reading:
         else:
             reading.records.append(record)
             reading.places.append(row.place)
+            for name, cells in reading.identifiers.items():
+                cells.append(identifier_in(row, survey[name]))
             usable[row.file] += 1
             if not all(record.texts):
                 halves.append(row.place)

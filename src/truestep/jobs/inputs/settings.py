@@ -28,6 +28,28 @@ class ColumnSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LabelSettings(Settings):
+    title = "columns"
+
+    exact_labels: bool = setting(False, "Take every label as it is written: merge no spellings, and skip no markers.")
+    new_classes: Literal["add", "replace"] = setting(
+        "add", "Where a file has some of a model's classes and new ones: add those to its head, or replace the head."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LengthSettings(Settings):
+    """What `evaluate` reads of a row."""
+
+    title = "data"
+
+    max_length: int | None = setting(
+        None, "Tokens kept of each text: the length that the model was saved with, or else its limit.", at_least=2
+    )
+    max_target_length: int | None = setting(None, "The same for an encoder-decoder's targets.", at_least=2)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SplitSettings(Settings):
     title = "data"
 
@@ -44,13 +66,20 @@ class SplitSettings(Settings):
         at_least=0,
         below=1,
     )
+    group: str | None = setting(
+        None,
+        "The column whose rows stay on one side of the hold-out and the folds. If not given, any recurring identifier, "
+        "and near-copies; none for exact copies alone.",
+        metavar="COL",
+    )
     max_length: int | None = setting(
-        None, "Tokens kept of each text. The smaller of 512 and the model's limit if not given.", at_least=2
+        None, "Tokens kept of each text: the model's own limit if not given, or 8,192 where it has none.", at_least=2
     )
     max_target_length: int | None = setting(
-        None,
-        "Tokens kept of each target of an encoder-decoder. The smaller of 512 and its limit if not given.",
-        at_least=2,
+        None, "Tokens kept of each target of an encoder-decoder, with the same default.", at_least=2
+    )
+    chat_template: str | None = setting(
+        None, "A Jinja file, or a model whose template to take. It is saved with the model.", metavar="FILE"
     )
     windows: bool = setting(False, "Read all of a long text, in windows of --max-length, and average their logits.")
 
@@ -64,10 +93,16 @@ class SplitSettings(Settings):
             raise InputError(f"--glue brings its own training and evaluation files; leave out {flag(clash)}.")
         if self.holdout and (self.eval or self.glue):
             raise InputError("--holdout has no effect when there is an evaluation file; leave it out.")
+        if self.group and self.group.lower() != "none" and not self.splits_rows:
+            raise InputError("--group has no effect without a hold-out or --folds; leave it out.")
+
+    @property
+    def splits_rows(self) -> bool:
+        return bool(getattr(self, "folds", None) or not (self.eval or self.glue or self.holdout == 0))
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings(ColumnSettings, SplitSettings):
+class DataSettings(LabelSettings, ColumnSettings, SplitSettings):
     """A labelled data set, as `finetune` and `compress` take it."""
 
 

@@ -1,21 +1,27 @@
 """The training, evaluation and test records of a labelled data set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Record, Schema
+from truestep.core.examples import Integers, Record, Schema
 from truestep.core.messages import plural, say, warn
 from truestep.core.settings import Source, sources_in
+from truestep.data.digests import Digests, among, row_digests
 from truestep.data.formats.cells import listing, quote
 from truestep.data.formats.hub import other_splits
-from truestep.data.holdout import hold_out, text_keys
+from truestep.data.groups import copies, related
+from truestep.data.holdout import Past, assign_folds, hold_out
+from truestep.data.layouts.identifiers import NO_GROUP
 from truestep.data.sources import named
 from truestep.jobs.inputs.glue import GLUE
 from truestep.jobs.inputs.reading import NoLabels, Reading, describe, read_first, read_like
 from truestep.jobs.inputs.settings import ColumnSettings, DataSettings
+from truestep.jobs.inputs.unseen import Unseen, unseen_rows
+from truestep.runs.seen import Seen
 from truestep.tasks.table import task_for
 
 
@@ -26,12 +32,24 @@ class Splits:
     evals: dict[str, list[Record]]  # The first decides the best model. There may be none.
     test: list[Record] | None = None
     metric: str | None = None  # The one that decides, where the data set prescribes it.
+    is_held_out: bool = False  # Whether the evaluation set comes from the training file.
+    folds: Integers | None = None  # Each training row's, under --folds.
+    # Of each file that has rows which the model trains on, the others. The test file's go by None.
+    unseen: dict[str | None, Unseen] = field(default_factory=dict)
+
+    @cached_property
+    def digests(self) -> Digests:
+        return row_digests(self.train)
 
 
-def load_splits(settings: DataSettings, seed: int, known: Schema | None = None) -> Splits:
-    """Read all files that the settings name. `known` is the schema of a model whose head should be kept if it fits."""
+def load_splits(settings: DataSettings, seed: int, known: Schema | None = None, seen: Seen | None = None) -> Splits:
+    """Read all files that the settings name, and hold rows out or assign folds where they ask for that.
+
+    `known` is the schema of a model whose head should be kept if it fits, and `seen` has the rows behind that model.
+    """
     columns: ColumnSettings = settings
-    wants_evals = not settings.eval and settings.holdout is None
+    folds = getattr(settings, "folds", None)
+    wants_evals = not settings.eval and settings.holdout is None and not folds
     own_evals, own_test = other_splits(sources_in(settings.train), evals=wants_evals, test=settings.test is None)
     source, sources, metric = settings.train, named(settings.eval or own_evals), None
     if settings.glue:
@@ -45,7 +63,10 @@ def load_splits(settings: DataSettings, seed: int, known: Schema | None = None) 
         )
         metric = glue.metric if (columns.label, columns.task) == (glue.label, glue.task) else None
 
-    first = read_first(source, columns, known)
+    if sources and settings.group and settings.group.lower() != NO_GROUP:
+        raise InputError("--group has no effect, since the data set brings its own evaluation rows. Give --holdout.")
+    splits_rows = settings.splits_rows and not sources
+    first = read_first(source, columns, known, settings, settings.group if splits_rows else NO_GROUP)
     _check_trainable(first)
     schema, train = first.schema, first.records
     classes = (
@@ -53,6 +74,7 @@ def load_splits(settings: DataSettings, seed: int, known: Schema | None = None) 
     )
     say(f"{first.name}: {describe(schema)}; {schema.task}{classes}.")
     say(first.account())
+    _report_absent_classes(first, known)
 
     def read(source: Source) -> Reading:
         # Indices mean something only in the order of a model's labels, not in the order that we gave to new ones.
@@ -66,17 +88,52 @@ def load_splits(settings: DataSettings, seed: int, known: Schema | None = None) 
     except NoLabels:  # As is usual for a benchmark's.
         say(f"{own_test} has no labels, so it is not scored.")
     evals = {name: reading.records for name, reading in readings.items()}
-    if not evals and settings.holdout != 0:
-        train, held = hold_out(train, settings.holdout, seed, task_for(schema).classes)
-        if held:
-            evals["holdout"] = held
-            say(f"Holding out {plural(len(held), 'row')} for evaluation and training on {len(train):,} (--holdout).")
-        elif settings.holdout:
-            raise InputError(f"{first.name} has too few distinct rows to hold any out. Give --eval, or --holdout 0.")
-        else:
-            warn(f"{first.name} has too few distinct rows to hold any out, so there is no evaluation.")
-    _report_overlap(train, [*readings.values(), *([test] if test else [])])
-    return Splits(schema, train, evals, test.records if test else None, metric)
+    splits = Splits(schema, train, evals, test.records if test else None, metric)
+    if splits_rows:
+        splits = _divided(splits, first, settings, seed, seen)
+    files: dict[str | None, Reading | None] = {None: test} | dict(readings.items())
+    for name, reading in files.items():
+        if reading is not None:
+            trained = np.union1d(splits.digests, (seen or Seen()).trained)
+            if unseen := unseen_rows(task_for(schema), reading.records, trained, reading.name):
+                splits.unseen[name] = unseen
+    return splits
+
+
+def _divided(splits: Splits, first: Reading, settings: DataSettings, seed: int, seen: Seen | None) -> Splits:
+    """Assign the training file's rows to folds, or hold some out."""
+    schema, train, folds = splits.schema, splits.train, getattr(settings, "folds", None)
+    groups, past = _groups(first, settings.group, folds or 2), _past(first, seen)
+    if folds:
+        return replace(splits, folds=assign_folds(train, folds, seed, groups, past))
+    train, held = hold_out(train, settings.holdout, seed, task_for(schema).classes, groups, past)
+    if held:
+        say(f"Holding out {plural(len(held), 'row')} for evaluation and training on {len(train):,} (--holdout).")
+        return replace(splits, train=train, evals={"holdout": held}, is_held_out=True)
+    lack = f"{first.name} has too few {'unseen' if past and past.trained.any() else 'distinct'} rows to hold any out"
+    if settings.holdout:
+        raise InputError(f"{lack}. Give --eval, or --holdout 0.")
+    warn(f"{lack}, so there is no evaluation.")
+    return splits
+
+
+def _groups(reading: Reading, group: str | None, fewest: int) -> Integers | None:
+    if group is not None and group.lower() == NO_GROUP:
+        return None
+    classes = task_for(reading.schema).classes
+    groups = related(reading.records, classes, reading.identifiers, is_asked=group is not None, fewest=fewest)
+    return None if np.array_equal(groups, copies(reading.records)) else groups
+
+
+def _past(reading: Reading, seen: Seen | None) -> Past | None:
+    if seen is None or not len(seen.trained):
+        return None
+    digests = row_digests(reading.records)
+    past = Past(among(digests, seen.trained), among(digests, seen.held))
+    if not (count := int(past.trained.sum())):
+        return None
+    say(f"{reading.name}: an earlier run has trained on {count:,} of its rows, so only the others can be scored.")
+    return past
 
 
 def _check_trainable(reading: Reading) -> None:
@@ -85,7 +142,14 @@ def _check_trainable(reading: Reading) -> None:
         raise InputError(f"{reading.name}: no row has a label in {quote(schema.label or '')}.")
     if reading.records[0].target is None:
         raise InputError(f"{reading.name}: found {describe(schema)} but no label column. Name it with --label.")
-    present = {schema.labels[index] for record in reading.records for index in task.classes(record)}
+    if reading.unread:
+        used, unread = " ".join(map(quote, schema.text)), quote(reading.unread[0])
+        both = f"--text {used} {unread} reads both" if len(schema.text) == 1 else "--text takes one column or two"
+        raise InputError(
+            f"{reading.name}: the sentences in {listing(reading.unread)} may be part of the input. Say what the model "
+            f"is to read: {both}, and --text {used} leaves the rest out."
+        )
+    present = _present_classes(reading)
     if len(present) < task.fewest_classes:
         raise InputError(
             f"{reading.name}: the label column {quote(schema.label or '')} has only one class ({listing(present)}). "
@@ -93,11 +157,16 @@ def _check_trainable(reading: Reading) -> None:
         )
 
 
-def _report_overlap(train: list[Record], others: list[Reading]) -> None:
-    seen = text_keys(train if others else [])
-    for reading in others:
-        if shared := int(np.isin(text_keys(reading.records), seen).sum()):
+def _present_classes(reading: Reading) -> set[str]:
+    classes = task_for(reading.schema).classes
+    return {reading.schema.labels[index] for record in reading.records for index in classes(record)}
+
+
+def _report_absent_classes(reading: Reading, known: Schema | None) -> None:
+    if known is not None and known.is_part_of(reading.schema):
+        present = _present_classes(reading)
+        if absent := [label for label in known.labels if label not in present]:
             warn(
-                f"{reading.name}: {shared:,} of {plural(len(reading.records), 'text')} also in the training file, "
-                "which flatters the scores."
+                f"{reading.name} has no rows of {len(absent):,} of the model's classes ({listing(absent)}), which it "
+                "may unlearn. To keep them, list its earlier file after --train too."
             )

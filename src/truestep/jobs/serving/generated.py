@@ -13,6 +13,7 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Record
 from truestep.core.messages import plural, say, warn
 from truestep.engine.micro_batches import is_out_of_memory
+from truestep.jobs.inputs.unseen import Unseen
 from truestep.jobs.serving.predictor import Predictor
 from truestep.models.loading import Pretrained
 from truestep.runs.files import to_json, write_whole
@@ -26,9 +27,10 @@ class TextScores(NamedTuple):
     metrics: dict[str, float]
     intervals: dict[str, list[float]]
     samples: list[dict[str, str]]
+    unseen: "TextScores | None" = None
 
 
-def score_texts(predictor: Predictor, records: Sequence[Record], name: str) -> TextScores:
+def score_texts(predictor: Predictor, records: Sequence[Record], name: str, unseen: Unseen | None = None) -> TextScores:
     """Against the references as the file has them, also where training would truncate them."""
     pairs = [(record, text) for record in records if (text := predictor.task.reference(record))]
     if not pairs:
@@ -44,12 +46,27 @@ def score_texts(predictor: Predictor, records: Sequence[Record], name: str) -> T
         {"text": " | ".join(record.texts), "expected": reference, "predicted": text}
         for (record, reference), text in zip(pairs[:_SAMPLES], texts, strict=False)
     ]
-    return TextScores(metrics, bootstrap(score, len(texts), metrics), samples)
+    scores = TextScores(metrics, bootstrap(score, len(texts), metrics), samples)
+    if unseen is None:
+        return scores
+    rows = np.flatnonzero(~unseen.is_seen[[bool(predictor.task.reference(record)) for record in records]])
+    if not len(rows):
+        return scores
+    own = score(rows)
+    return scores._replace(unseen=TextScores(own, bootstrap(lambda some: score(rows[some]), len(rows), own), []))
+
+
+def add_unseen(entry: dict[str, Any], texts: TextScores | None) -> dict[str, Any]:
+    """Add the texts' scores to the others of a set's unseen rows."""
+    if texts is None or (own := texts.unseen) is None:
+        return entry
+    return entry | {"metrics": entry["metrics"] | own.metrics, "intervals": entry["intervals"] | own.intervals}
 
 
 def with_text_scores(
     evals: Mapping[str, Sequence[Record]],
     test: Sequence[Record] | None,
+    unseen: Mapping[str | None, Unseen],
     device: str,
     details: dict[str, Any],
     model: Path,
@@ -58,8 +75,8 @@ def with_text_scores(
     started = time.perf_counter()
     try:
         predictor = Predictor(Pretrained(model), device)
-        scores = {name: score_texts(predictor, records, name) for name, records in evals.items()}
-        of_test = score_texts(predictor, test, "test data") if test else None
+        scores = {name: score_texts(predictor, records, name, unseen.get(name)) for name, records in evals.items()}
+        of_test = score_texts(predictor, test, "test data", unseen.get(None)) if test else None
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
@@ -72,7 +89,11 @@ def with_text_scores(
     if scores:
         write_whole(model.parent / "analysis.json", to_json({"samples": next(iter(scores.values())).samples}, indent=2))
     evaluations = {name: details["evaluations"][name] | one.metrics for name, one in scores.items()}
-    return {
+    changes = {}
+    if parts := details.get("unseen"):
+        of_sets = {name: add_unseen(entry, scores[name]) for name, entry in parts["evaluations"].items()}
+        changes["unseen"] = {"evaluations": of_sets, "test": parts["test"] and add_unseen(parts["test"], of_test)}
+    return changes | {
         "metrics": next(iter(evaluations.values()), {}),
         "evaluations": evaluations,
         "test": of_test and details["test"] | of_test.metrics,

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Example, Tokens
+from truestep.core.examples import Example, Schema, Tokens
+from truestep.jobs.inputs.encode import with_target_length
+from truestep.jobs.inputs.settings import LengthSettings
 from truestep.models.choose import choose_runner
 from truestep.models.loading import Pretrained
 from truestep.models.onnx import OnnxModel, is_onnx_folder
 from truestep.models.padded import PaddedRunner
 from truestep.models.runner import Runner
 from truestep.parallel.join import choose_device
-from truestep.tasks.table import task_class, task_for, trained_for
+from truestep.tasks.table import TASKS, task_class, task_for, trained_for
 from truestep.tasks.task import Task
 
 _SENTENCES = (
@@ -26,10 +28,20 @@ _SENTENCES = (
 )
 
 
-def saved_task(pretrained: Pretrained) -> Task:
+def saved_task(pretrained: Pretrained, lengths: LengthSettings | None = None) -> Task:
     if (schema := trained_for(pretrained)) is None:
         raise InputError(f"{pretrained.name} has no trained head, so it has no outputs. Fine-tune it first.")
-    task = task_for(task_class(schema.task).fitted(schema, pretrained, schema.max_length), pretrained.tokenizer)
+    return fitted_task(schema, pretrained, lengths)
+
+
+def fitted_task(schema: Schema, pretrained: Pretrained, lengths: LengthSettings | None = None) -> Task:
+    """Make the task at the lengths that are asked for, else at the schema's, else at the model's limit."""
+    lengths = lengths or LengthSettings()
+    length = lengths.max_length or schema.max_length
+    if not TASKS[schema.task].reads_rows:
+        length = pretrained.block_length(length)
+    schema = with_target_length(schema, lengths.max_target_length)
+    task = task_for(task_class(schema.task).fitted(schema, pretrained, length), pretrained.tokenizer)
     task.read_config(pretrained.config)
     return task
 

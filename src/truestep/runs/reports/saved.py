@@ -55,6 +55,7 @@ class SavedRun:
         if not (self.result and self.sets):
             return None
         chosen = self.sets[-1] if self.sets[-1].is_test else self.sets[0]
+        chosen = chosen.unseen if chosen.unseen and chosen.unseen.metrics else chosen
         own = next((name for name in chosen.metrics if not name.startswith("loss")), "loss")
         metric = self.result.get("metric") or own
         return (metric, chosen) if metric in chosen.metrics else None

@@ -93,6 +93,14 @@ class Embedding(Task):
     def inputs(self, cells: Cells) -> Record:
         return Record(texts_in(cells, self.schema), details=self.schema.options["role"])
 
+    def scored_apart(self, records: Sequence[Record], others: Sequence[Record]) -> Sequence[Record]:
+        """Deal the other rows' passages out as negatives, so that each query searches all passages of the file."""
+        own = {passage for record in records for passage in record.target}
+        more = list(dict.fromkeys(passage for record in others for passage in record.target if passage not in own))
+        return [
+            record._replace(target=(*record.target, *more[at :: len(records)])) for at, record in enumerate(records)
+        ]
+
     def shown_target(self, record: Record) -> list[str]:
         return list(record.target)
 
@@ -119,8 +127,9 @@ class Embedding(Task):
             prompts = (f", {quote(text)} before a {role}" for role in ROLES if (text := encoding.prompt(role)))
             source = "as the model's files say" if has_pooling(pretrained) else f"since the model has no {MODULES}"
             say(f"Pooling: {encoding.pooling}{''.join(prompts)}, {source}.")
-        usual = pretrained.max_length(None)
-        length = pretrained.max_length(max_length) if max_length else min(usual, own_length or usual)
+        length = pretrained.max_length(max_length)
+        if max_length is None and has_pooling(pretrained):  # As sentence-transformers reads it.
+            length = min(length, own_length or pretrained.tokenizer.model_max_length)
         width = pretrained.config.get_text_config().hidden_size
         return replace(schema, max_length=length, options={"encoding": encoding._asdict(), "width": width})
 

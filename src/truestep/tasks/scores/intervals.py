@@ -20,7 +20,7 @@ def intervals(task: Task, outcomes: Sequence[Any], metrics: Mapping[str, float])
         return {}
     found = bootstrap(task.scorer(outcomes), size, {name: metrics[name] for name in task.metric_names})
     if "accuracy" in task.metric_names and (task.head.pooled or task.has_choices):
-        found["accuracy"] = _wilson(metrics["accuracy"], size)
+        found["accuracy"] = wilson(metrics["accuracy"], size)
     return found
 
 
@@ -37,7 +37,7 @@ def bootstrap(score: Scorer, size: int, metrics: Mapping[str, float]) -> dict[st
     return found
 
 
-def _wilson(share: float, rows: int) -> list[float]:
+def wilson(share: float, rows: int) -> list[float]:
     """For a share of the rows. Unlike the bootstrap, it holds where few or none are wrong."""
     centre = share + _Z**2 / (2 * rows)
     margin = _Z * math.sqrt(share * (1 - share) / rows + _Z**2 / (4 * rows**2))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.tasks.scores.intervals import wilson
 from truestep.tasks.scores.metrics import Tally, class_metrics, softmax, worst
 from truestep.tasks.task import Review
 
@@ -95,14 +96,16 @@ def _confidence_and_right(verdicts: Sequence[Verdict]) -> tuple[NDArray[np.float
     return np.array([verdict.confidence for verdict in verdicts]), np.array([verdict.is_right for verdict in verdicts])
 
 
-def _coverage(confidence: NDArray[Any], right: NDArray[np.bool_]) -> list[dict[str, float]]:
+def _coverage(confidence: NDArray[Any], right: NDArray[np.bool_]) -> list[dict[str, Any]]:
     """What --min-confidence would do at evenly spaced shares of the rows, starting with all of them."""
     quantiles = np.quantile(confidence, np.arange(_COVERAGE_STEPS) / _COVERAGE_STEPS, method="lower")
     points = []
     for least in np.unique(np.floor(quantiles * 10**_DECIMALS) / 10**_DECIMALS).tolist():
         if (answered := confidence >= least).any():
             share, accuracy = float(answered.mean()), float(right[answered].mean())
-            points.append({"min_confidence": least, "answered": share, "accuracy": accuracy})
+            rows = int(answered.sum())
+            point = {"min_confidence": least, "answered": share, "accuracy": accuracy}
+            points.append(point | {"rows": rows, "interval": wilson(accuracy, rows)})
     return points
 
 
