@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import plain
@@ -12,11 +13,14 @@ import torch
 import yaml
 
 import truestep
+from truestep.core.examples import Schema
 from truestep.jobs import finetune, head
-from truestep.jobs.defaults import choose_defaults, schedule_for
+from truestep.jobs.defaults import choose_defaults
+from truestep.jobs.schedules import derive_schedule, schedule_for
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.loading import Pretrained
 from truestep.runs.config import derived_in
+from truestep.tasks.table import task_for
 
 STORED = Path(__file__).parents[1] / "stored/format-1-stopped"
 FIRST_RELEASE = {"head_init": "random", "pooling": "stock", "epochs": 3, "batch_size": 32, "lr": 5e-5, "select": "best"}
@@ -72,10 +76,37 @@ def test_the_choices_for_a_small_file(kind, rows, given, differences, saved_mode
     assert defaults(model=saved_model(kind), train=plain.rows(**rows), **given) == expected
 
 
-def test_chat_keeps_the_first_release_s_defaults(monkeypatch):
+@pytest.mark.parametrize(
+    ("task", "rows", "config", "given", "expected"),
+    [
+        ("chat", 63, {"hidden_size": 576}, {"lora_rank": 8}, (3, 4, 5e-4)),
+        ("chat", 12, {"hidden_size": 576}, {}, (8, 4, 5e-5)),
+        ("chat", 1100, {"hidden_size": 4096}, {"lora_rank": 8}, (3, 16, 2e-4)),
+        ("chat", 5000, {"hidden_size": 576}, {}, (3, 32, 5e-5)),
+        ("preference", 48, {}, {"lora_rank": 8}, (3, 4, 1e-4)),
+        ("preference", 48, {}, {"steps": 100}, (3, 4, 1e-5)),
+        ("preference", 5000, {}, {}, (3, 32, 5e-6)),
+        ("seq2seq", 64, {"relative_attention_num_buckets": 32}, {}, (3, 4, 3e-4)),
+        ("seq2seq", 600, {}, {}, (3, 8, 5e-5)),
+        ("embedding", 277, {"hidden_size": 384}, {}, (8, 16, 1e-4)),
+        ("embedding", 5000, {"hidden_size": 384}, {}, (3, 64, 2e-5)),
+        ("tokens", 200, {"hidden_size": 384}, {}, (8, 8, 2e-4)),
+        ("tokens", 5000, {"hidden_size": 768}, {}, (3, 32, 5e-5)),
+        ("qa", 200, {"hidden_size": 384}, {}, (8, 16, 1e-4)),
+    ],
+)
+def test_each_task_s_epochs_batch_size_and_rate(task, rows, config, given, expected):
+    settings = FinetuneSettings(model="any", train="any", **given)
+    assert (
+        tuple(derive_schedule(settings, task_for(Schema(task)), rows, SimpleNamespace(**config)).values()) == expected
+    )
+
+
+def test_a_small_file_of_chats_gets_enough_updates_and_says_so(tmp_path, monkeypatch, command):
     monkeypatch.chdir(STORED)
-    config = yaml.safe_load(Path("chat/config.yaml").read_text())
-    assert defaults(model=config["model"], train=config["train"], task="chat") == FIRST_RELEASE
+    errors = command("finetune", "--model", "models/gpt2", "--train", "data/chats.jsonl", "--out", tmp_path / "run")[2]
+    assert "--batch-size 4 --lr 5e-05" in errors
+    assert json.loads((tmp_path / "run/result.json").read_text())["steps"] >= 32
 
 
 def test_they_are_printed_and_recorded_and_a_resume_takes_them_from_the_record(flags, command, monkeypatch):
@@ -85,7 +116,7 @@ def test_they_are_printed_and_recorded_and_a_resume_takes_them_from_the_record(f
     assert derived_in(Path("calm/config.yaml")) == {*SMALL, "metric", "max_length"} - {"epochs"}
 
     command(*flags, "--out", "run", "--epochs", 2, "--stop-after", 1)
-    monkeypatch.setattr("truestep.jobs.defaults._SMALL_BATCH_SIZE", 4)
+    monkeypatch.setattr("truestep.jobs.schedules._SMALL_BATCH_SIZE", 4)
     monkeypatch.setattr(head, "fit_probe", None)
     assert command(*flags, "--out", "run", "--epochs", 2, "--resume")[0] == 0
     torch.testing.assert_close(plain.weights("run"), plain.weights("calm"), rtol=0, atol=0)

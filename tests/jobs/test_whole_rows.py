@@ -205,7 +205,9 @@ def test_a_new_class_joins_the_head_whose_weights_stay(kind, more, saved_model, 
     rows = [row | {"label": "Blue"} for row in plain.rows(12, seed=1)] + [
         {"text": f"cat cat {word}", "label": "animal"} for word in tiny.WORDS[:12]
     ]
-    truestep.finetune(model="first", train=rows, **ONE_STEP | {"lr": 0} | more)
+    result = truestep.finetune(model="first", train=rows, test=rows, **ONE_STEP | {"lr": 0} | more)
+    answers = truestep.load("first").predict([row["text"] for row in rows[:12]])
+    assert result.details["before"]["test"]["accuracy"] == answers.count("blue") / 24
     assert "no rows of 2 of the model's classes (green, red)" in capsys.readouterr().err
     inputs = tiny.tokenizer(kind)("my card is late", return_tensors="pt")
     old, new = (CLASSIFIER.from_pretrained(f"{run}/model") for run in ("first", "run"))

@@ -1,25 +1,18 @@
 """What `finetune` derives from the data and the model, where it is not given. docs/small-files.md has the evidence."""
 
-import math
 from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.core.messages import say
 from truestep.core.settings import flag
-from truestep.engine.settings import DEFAULT_LORA_LR, DEFAULT_LR
 from truestep.jobs.fit import ModelAndData
 from truestep.jobs.head import against_mean, against_probe
+from truestep.jobs.schedules import derive_schedule
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.averaging import averaging_block
 from truestep.runs.migrate import recorded_in
 from truestep.tasks.settings import TaskSettings
-from truestep.training.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS
 
-_SMALL_FILE = 2000  # Rows.
-_SMALL_BATCH_SIZE = 16
-_ENOUGH_UPDATES = 200
-_MOST_EPOCHS = 8
-_BASE_WIDTH, _LEAST_WIDTH = 768, 128  # The usual rate is for the first, and nothing was measured below the second.
 _ENOUGH_ROWS_PER_OUTPUT = 1000  # For a head that starts at random.
 _ENOUGH_HELD_OUT = 200  # To tell a better epoch from a luckier one.
 
@@ -30,35 +23,16 @@ def choose_defaults(given: FinetuneSettings, prepared: ModelAndData) -> dict[str
     for name in TaskSettings.names():
         if not (given.is_open(name) or name in task.defaults):
             raise InputError(f"{flag(name)} has no effect, since this task is {task.name}. Leave it out.")
-    derived = _head(given, prepared) | _schedule(given, prepared) | {"select": _selection(given, prepared)}
+    schedule = derive_schedule(given, task, len(prepared.train), prepared.loaded.model.config.get_text_config())
+    own = {name: value for name, value in task.defaults.items() if name not in schedule}
+    derived = _head(given, prepared) | schedule | own | {"select": _selection(given, prepared)}
     if given.steps is not None:
         del derived["epochs"]
     recorded = recorded_in(given.folder(prepared.task.name)) if given.resume else {}
     chosen = {name: recorded.get(name, value) for name, value in derived.items() if given.is_open(name)}
-    if not recorded and (task.defaults or not task.head.vocabulary):
+    if not recorded:
         _announce(chosen)
     return chosen
-
-
-def schedule_for(rows: int, width: int, batch_size: int | None = None) -> dict[str, Any]:
-    """A small file gets more updates, and a narrow model a higher rate: Adam's best rate goes as 1 / width."""
-    batch_size = batch_size or (_SMALL_BATCH_SIZE if rows < _SMALL_FILE else DEFAULT_BATCH_SIZE)
-    epochs = math.ceil(_ENOUGH_UPDATES / math.ceil(rows / batch_size))
-    lr = DEFAULT_LR * _BASE_WIDTH / min(max(width, _LEAST_WIDTH), _BASE_WIDTH)
-    return {
-        "epochs": float(min(max(epochs, DEFAULT_EPOCHS), _MOST_EPOCHS)),
-        "batch_size": batch_size,
-        "lr": float(f"{lr:.2g}"),
-    }
-
-
-def _schedule(given: FinetuneSettings, prepared: ModelAndData) -> dict[str, Any]:
-    schedule = {"epochs": DEFAULT_EPOCHS, "batch_size": DEFAULT_BATCH_SIZE, "lr": DEFAULT_LR}
-    if not prepared.task.head.vocabulary:
-        width = getattr(prepared.loaded.model.config.get_text_config(), "hidden_size", _BASE_WIDTH)
-        schedule = schedule_for(len(prepared.train), width, given.batch_size)
-    with_lora = {"lr": prepared.task.default_lora_lr or DEFAULT_LORA_LR} if given.lora_rank else {}
-    return {**schedule, **prepared.task.defaults, **with_lora}
 
 
 def _head(given: FinetuneSettings, prepared: ModelAndData) -> dict[str, Any]:
@@ -73,7 +47,8 @@ def _head(given: FinetuneSettings, prepared: ModelAndData) -> dict[str, Any]:
 
 
 def _selection(given: FinetuneSettings, prepared: ModelAndData) -> str:
-    wants_best = given.eval or given.glue or given.metric or given.patience or prepared.task.head.vocabulary
+    by_loss = prepared.task.head.vocabulary and not prepared.task.has_choices  # A few rows have many targets.
+    wants_best = given.eval or given.glue or given.metric or given.patience or by_loss
     noisy = any(len(held_out) < _ENOUGH_HELD_OUT for held_out in prepared.evals.values())
     return "last" if noisy and not wants_best else "best"
 

@@ -66,11 +66,9 @@ def evaluate(
         examples = _corpus(pretrained, task, file, columns)
     if task.needs_reference:  # First, so that the two models are never in memory together.
         examples = with_references(examples, task, pretrained, device)
-    beliefs = (
-        unlearnt_outcomes(task, reading.records, examples, unseen.is_seen, seen.origin, device)
-        if target and unseen
-        else {}
-    )
+    unlearnt = {}
+    if target and unseen:  # Likewise.
+        unlearnt = unlearnt_outcomes(task, reading.records, examples, unseen.is_seen, seen.origin, device)
     network = open_model(pretrained, task, device) if predictor is None else predictor.model
     embedded = EmbeddedTokens(network, task.tokenizer)
     if isinstance(examples, Corpus):
@@ -87,19 +85,15 @@ def evaluate(
     if warning := task.shortcoming(outcomes):
         warn(f"on {file}, {warning}")
     if target:
-        write_mistakes(
-            task, reading, dict(zip(scored_rows(task, examples), outcomes, strict=True)), beliefs, target, file
-        )
+        by_row = dict(zip(scored_rows(task, examples), outcomes, strict=True))
+        write_mistakes(task, reading, by_row, unlearnt, target, file)
     ranges = intervals(task, outcomes, metrics)
     if texts is not None:
         metrics, ranges = metrics | texts.metrics, ranges | texts.intervals
     scores = {"examples": len(examples), "truncated": truncated, "seen": 0, "metrics": metrics, "intervals": ranges}
     if unseen is not None:
-        rest = _unseen_examples(task, examples, unseen)
-        scores["seen"], scores["unseen"] = (
-            int(unseen.is_seen.sum()),
-            add_unseen(unseen_scores(evaluator, task, rest), texts),
-        )
+        of_unseen = unseen_scores(evaluator, task, _unseen_examples(task, examples, unseen))
+        scores |= {"seen": int(unseen.is_seen.sum()), "unseen": add_unseen(of_unseen, texts)}
     analysis = task.analysis(outcomes)
     return scores | {key: analysis[key] for key in _REPORTED if key in analysis}
 

@@ -14,7 +14,7 @@ from truestep.data.digests import row_digests
 from truestep.data.tokens.transcripts import WHOLE_ANSWERS
 from truestep.jobs.defaults import choose_defaults
 from truestep.jobs.fit import ModelAndData, fit
-from truestep.jobs.head import start_head
+from truestep.jobs.head import score_old_head, start_head
 from truestep.jobs.identity import began_earlier
 from truestep.jobs.inputs.encode import encode, refuse_idle_template, with_target_length
 from truestep.jobs.inputs.settings import LabelSettings
@@ -43,6 +43,8 @@ def finetune(settings: FinetuneSettings, callbacks: Sequence[Callback] = ()) -> 
 def _prepare_with_defaults(given: FinetuneSettings, pretrained: Pretrained) -> ModelAndData:
     prepared = prepare(given, pretrained)
     defaults = join(given).on_main(lambda: choose_defaults(given, prepared))
+    if prepared.loaded.added and (prepared.evals or prepared.test):
+        prepared = replace(prepared, before=join(given).on_main(partial(score_old_head, given, prepared)))
     start_head(given.replace(**defaults), prepared)
     if "dropout" in prepared.task.defaults and (rate := given.replace(**defaults).dropout) is not None:
         for module, name in rates(prepared.loaded.model):

@@ -55,6 +55,7 @@ class ModelAndData:
     addendum: Callable[[dict[str, Any], Path], dict[str, Any]] | None = None  # As in `RunSpec`.
     unseen: Mapping[str | None, Examples] = field(default_factory=dict)  # As in `RunSpec`.
     scores_start: bool = False  # Likewise.
+    before: dict[str, Any] | None = None  # Likewise.
     digests: RowDigests | None = None  # A corpus has none.
     differences: Collection[str] = ()  # How the rows are read otherwise than by the release that began the run.
 
@@ -142,6 +143,7 @@ def _describe(prepared: ModelAndData, given: JobSettings, started: float) -> Run
         test=prepared.test,
         unseen=prepared.unseen,
         scores_start=prepared.scores_start,
+        before=prepared.before,
         begin=begin,
         contents=lambda _: contents,
         derived=given.derived(settings),

@@ -27,6 +27,7 @@ from truestep.models.runner import Runner
 from truestep.parallel.join import join
 from truestep.runs.folder import RunFolder
 from truestep.tasks.task import Task
+from truestep.training.evaluation import TaskEvaluator
 from truestep.training.probe import Loss, fit_probe
 
 _MOST_ROWS = 4096
@@ -76,6 +77,23 @@ def start_head(settings: FinetuneSettings, prepared: ModelAndData) -> None:
         prepared.loaded.model.load_state_dict(world.on_main(lambda: _probe(settings, prepared)), strict=False)
 
 
+def score_old_head(settings: FinetuneSettings, prepared: ModelAndData) -> dict[str, Any]:
+    """Score a head that has gained classes, before they are fitted. Until then it answers as the starting model did."""
+    task, train = prepared.task, prepared.train
+    evaluator = TaskEvaluator(_own_runner(settings, prepared.loaded.model, [train[0]]), task)
+    evaluations = {name: evaluator(examples).metrics for name, examples in prepared.evals.items()}
+    scores = {"evaluations": evaluations, "test": prepared.test and evaluator(prepared.test).metrics}
+    prepared.loaded.model.cpu()
+    return scores
+
+
+def _own_runner(settings: FinetuneSettings, model: Any, samples: Sequence[Example]) -> Runner:
+    # A model that is about to be split may not fit on one device.
+    device = torch.device("cpu") if settings.splits_weights else join(settings).device
+    with redirect_stderr(io.StringIO()):  # The run itself says how it executes, once.
+        return choose_runner(model.to(device), samples[:3], device, packing=not settings.no_packing)
+
+
 def _set_pooling(settings: FinetuneSettings, prepared: ModelAndData) -> None:
     model = prepared.loaded.model
     averages = averaging_block(model) is not None
@@ -105,10 +123,7 @@ def _probe(settings: FinetuneSettings, prepared: ModelAndData) -> dict[str, Tens
     part = "classes" if kept else "head"
     say(f"Fitting the new {part} to the frozen model on {plural(len(sample), 'row')} (--head-init).")
 
-    # A model that is about to be split may not fit on one device.
-    device = torch.device("cpu") if settings.splits_weights else join(settings).device
-    with redirect_stderr(io.StringIO()):  # The run itself says how it executes, once.
-        runner = choose_runner(model.to(device), sample[:3], device, packing=not settings.no_packing)
+    runner = _own_runner(settings, model, sample)
     name, output = linear_layers(model)[-1]
     limit, changed = Limit(settings.micro_batch_size), dict(output.named_parameters(name))
     if settings.pooling == "mean" and not settings.lora_rank and not kept:

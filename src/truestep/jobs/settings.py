@@ -75,10 +75,12 @@ class FinetuneSettings(TaskSettings, HeadSettings, FoldSettings, DataSettings, J
         None, "Passes over the data: 3, or more for a small file, if neither this nor --steps is given.", at_least=0
     )
     batch_size: int | None = setting(  # type: ignore[assignment]  # The job fills it in before a run reads it.
-        None, "Examples in one update, over all processes: 32, or 16 for a small file, if not given.", at_least=1
+        None, "Examples in one update, over all processes: 32, or fewer for a small file, if not given.", at_least=1
     )
     lr: float | None = setting(
-        None, "The peak learning rate: if not given, 5e-5, more for a narrow model, and 2e-4 with LoRA.", at_least=0
+        None,
+        "The peak learning rate: if not given, 5e-5, or 2e-4 with LoRA, adapted to the task and the model.",
+        at_least=0,
     )
     select: Literal["best", "last"] | None = setting(  # type: ignore[assignment]  # Likewise.
         None, "Which weights become the run's model: the best if not given, or the last with a very small hold-out."

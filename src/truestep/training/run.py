@@ -57,7 +57,7 @@ class Run:
         self.engine = Engine(spec.model, optimizer, seed=settings.seed, **settings.pick(EngineSettings))
         self.engine.updater.penalties = penalties
         self.result: RunResult | None = None  # Once the run is complete.
-        self._before: dict[str, Any] | None = None
+        self._before = spec.before
         self._latest: tuple[int, dict[str, Evaluation]] | None = None
 
     @cached_property

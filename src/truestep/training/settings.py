@@ -25,7 +25,7 @@ _ROWS = ("train", "eval", "glue", "data", "holdout", "folds", "task", "label")
 DERIVED_FROM = {
     "epochs": (*_ROWS, "batch_size"),
     "batch_size": _ROWS,
-    "lr": (*_ROWS, "model", "lora_rank"),
+    "lr": (*_ROWS, "model", "lora_rank", "epochs", "steps", "batch_size"),
     "lora_alpha": ("lora_rank",),
     "head_init": (*_ROWS, "model"),
     "pooling": (*_ROWS, "text", "model", "head_init", "lora_rank"),

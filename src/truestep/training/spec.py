@@ -37,6 +37,7 @@ class RunSpec:
     # Of each set that has rows which the model trains on, the others. The test set's go by None.
     unseen: Mapping[str | None, Sized] = field(default_factory=dict)
     scores_start: bool = False  # Whether the starting model can do the task, and is scored for comparison.
+    before: dict[str, Any] | None = None  # Its scores, where the model has been changed since they were taken.
     optimizer: Optimizer | OptimizerFactory | None = None  # Else the settings say which,
     scheduler: Scheduler | None = None  # and likewise.
     # Whether the model is the caller's, who goes on to use it and the engine.

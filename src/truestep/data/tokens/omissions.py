@@ -29,14 +29,14 @@ class Omissions:
 
     def prompt(self, history: Conversation, place: str) -> Conversation:
         """Return the conversation as it is to be rendered for its next answer."""
-        history = self._carried(history, len(history.messages), place)
+        history = self._carried(history, len(history.messages), place, lost=str)  # Nothing is learnt from it.
         self._note(list(self._in_fields(history)), place)
         return history
 
     def answered(self, conversation: Conversation, place: str) -> Conversation:
         """Return the conversation as it is to be rendered for the answers that it has."""
         targets = [at for at, message in enumerate(conversation.messages) if message.is_target]
-        return self._carried(conversation, max(targets, default=len(conversation.messages) - 1), place)
+        return self._carried(conversation, max(targets, default=len(conversation.messages) - 1), place, lost=_lost)
 
     def check_answers(self, conversation: Conversation, turns: Mapping[int, Turn], place: str) -> None:
         last = max(turns)
@@ -68,8 +68,11 @@ class Omissions:
             if self._places.setdefault(finding, [])[-1:] != [place]:  # A row may hold several conversations.
                 self._places[finding].append(place)
 
-    def _carried(self, conversation: Conversation, end: int, place: str) -> Conversation:
-        """Escape the texts, and move whatever the template would drop of the first `end` messages."""
+    def _carried(self, conversation: Conversation, end: int, place: str, lost: Callable[[str], str]) -> Conversation:
+        """Escape the texts, and move whatever the template would drop of the first `end` messages.
+
+        `lost` gets each finding about a text that cannot be moved, and may refuse the row.
+        """
         template = self.template
         texts = [f"{message.content}\n{message.reasoning}\n{message.calls}" for message in conversation.messages]
         if tokens := template.framing.pattern.findall("\n".join([*texts, str(conversation.tools)])):
@@ -91,7 +94,7 @@ class Omissions:
             history = joined_to_user(history, movable)
             contents, reasonings = dropped_parts(template, history)
         findings = [
-            _lost(f'the chat template drops the "content" of a {quote(history.messages[at].role)} message')
+            lost(f'the chat template drops the "content" of a {quote(history.messages[at].role)} message')
             for at in contents
         ]
         # Reasoning is learnt in its own turn, and most templates rightly hide it from later ones.

@@ -206,7 +206,8 @@ def _read(survey: Survey, schema: Schema, indexed: bool, identifiers: Sequence[s
     names = task.class_names(survey) if schema.label else ()
     markers = set() if task.has_word_lists else labels.markers(names, schema.labels)
     if markers:
-        say(f"{table.name}: {listing(sorted(markers))} is read as no label. For a class, train with --exact-labels.")
+        marks = listing(sorted(markers))
+        say(f"{table.name}: a row marked {marks} has no label. For a class, train with --exact-labels.")
     names = set(names) - markers
     indices = labels.by_name(names, schema.labels)
     if indexed and not indices and (indices := labels.by_index(names, schema.labels)):
