@@ -88,3 +88,10 @@ def test_a_finished_run_opens_and_its_model_keeps_its_length(second_release, com
     assert command("report", "classifier", "--out", "page.html")[0] == 0
     assert "Answering only when sure" in Path("page.html").read_text()
     assert "nothing to train" in command("finetune", "--out", "classifier", "--resume")[2]
+
+
+@pytest.mark.gpu
+def test_a_run_that_drew_its_attention_masks_on_a_gpu_says_that_they_are_keyed_now(second_release, command):
+    resume = "finetune", "--out", "titles", "--resume", "--device", "cuda"
+    status, _, said = command(*resume)
+    assert status == 0 and "an earlier release began this run" in said and "dropout is keyed" in said

@@ -49,7 +49,6 @@ class Runner(ABC):
         device: torch.device | None = None,
         seed: int = 0,
         recompute: bool = False,
-        deterministic: bool = False,
     ) -> None:
         self.model, self.seed = model, seed
         self.blocks = find_blocks(model)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from truestep.core.examples import Example, Examples
+from truestep.core.examples import Example, Examples, Integers
 from truestep.core.messages import plural, say, warn
 from truestep.data.plan import BatchPlan
 from truestep.engine.engine import Engine
@@ -44,6 +44,10 @@ class Referenced:
     @property
     def fingerprint(self) -> str:
         return self._examples.fingerprint
+
+    @property
+    def lengths(self) -> Integers:
+        return np.array([self._examples[row].tokens for row in range(len(self))])
 
     def fill(self, evaluator: TaskEvaluator, rows: Sequence[int], engine: Engine | None = None) -> None:
         """From the evaluator's model as it is now."""

@@ -18,6 +18,8 @@ from truestep.models.loading import Pretrained
 from truestep.models.lora import TOKEN_ROWS, Lora
 from truestep.models.probe import abridged
 from truestep.models.quantized import is_quantized
+from truestep.models.rotary import fixed_rotary_length
+from truestep.models.runner import Runner
 from truestep.models.saving import quietly
 from truestep.parallel.join import join
 from truestep.runs.checkpoints import Checkpoint
@@ -66,9 +68,10 @@ def task_loss(
         keyed=not drew_masks,
         seed=settings.seed,
         recompute=settings.gradient_checkpointing,
-        deterministic=settings.deterministic,
     )
     runner.alone_on_cpu = world.device.type == "cpu" and world.size == 1
+    if settings.out is not None and world.on_main(lambda: RunFolder(settings.out or "").began_earlier(settings)):
+        _say_what_changes(runner, drew_on_gpu=drops and world.device.type == "cuda" and not settings.deterministic)
     if settings.method == "rdrop" and not drops:
         warn("the model's dropout is 0, so R-Drop's two passes are the same and its term is 0. Set --dropout.")
     with dropout_rate(model, settings.dropout):
@@ -86,6 +89,16 @@ def task_loss(
             warn("this run began without the balance loss that the model's config asks for. From here on it is added.")
         objective = Balanced(objective, balance)
     return ExampleLoss(runner, objective), lora
+
+
+def _say_what_changes(runner: Runner, *, drew_on_gpu: bool) -> None:
+    """Name what a run of an earlier release computes otherwise from here on. No setting brings it back."""
+    changes = {
+        "attention's dropout is keyed on a GPU too": drew_on_gpu and runner.name == "packed",
+        "each sequence gets its own rotary frequencies": math.isfinite(fixed_rotary_length(runner.model)),
+    }
+    for change in filter(changes.get, changes):
+        warn(f"an earlier release began this run, which goes on from its checkpoint in today's way: {change}.")
 
 
 def _refuse_split_blocks(settings: TaskRunSettings) -> None:
