@@ -53,7 +53,6 @@ def measure(name, tool, modelled):
             marks.append(gpu.read_meter() if modelled else torch.cuda.synchronize() or time.perf_counter())
             if len(marks) == 2:
                 raise Finished
-            torch.cuda.reset_peak_memory_stats()
 
     with contextlib.suppress(Finished):
         TOOLS[tool](work, after_update)

@@ -3,10 +3,12 @@
 import json
 import math
 
+import families
 import numpy as np
 import plain
 import pytest
 import tiny
+import torch
 from on_gpu import rows, train
 
 import truestep
@@ -59,19 +61,61 @@ def test_recorded_updates_replay_on_other_batches_and_steps(recorded, settings):
 
 
 @pytest.mark.gpu
-def test_graphs_are_given_up_when_a_callback_changes_what_they_assume(recorded):
-    def run(compile):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer.dropout, "p", 0.5),
+        lambda layer: setattr(layer.dense, "weight", torch.nn.Parameter(layer.dense.weight.detach() * 0, False)),
+        lambda layer: layer.dense.register_forward_hook(lambda *given: given[2] * 0),
+        lambda layer: layer.dense.weight.register_hook(lambda gradient: gradient * 0),
+    ],
+    ids=["a dropout rate", "a weight", "a hook on a layer", "a hook on a weight"],
+)
+def test_what_a_callback_changes_takes_effect_as_on_the_cpu(change, recorded):
+    def run(**settings):
         model = tiny.model("bert")
 
         class Meddler(truestep.Callback):
             def on_update(self, run, update):
-                model.dropout.p = 0.5 if update.step > 1 else model.dropout.p
+                if update.step == 1:
+                    change(model.bert.encoder.layer[0].output)
 
-        return train(model=model, dropout=None, callbacks=[Meddler()], compile=compile)
+        return train(model=model, dropout=None, lr=0.02, callbacks=[Meddler()], **settings)
 
-    eager, ours = run("off"), run("auto")
+    expected, ours, name = run(device="cpu"), run(precision="bf16"), "bert.encoder.layer.0.output.dense.weight"
     assert recorded and "a callback" in ours.compiled["fallback"]
-    assert ours.error(eager) < 1e-4
+    assert ours.error(expected) < 0.1
+    assert plain.update_error(ours.start, ours.weights, {name: expected.weights[name]}) < 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "precision", "changes", "obstacle"),
+    [
+        ("gpt_oss", "bf16", {}, None),
+        ("qwen3_moe", "fp16", {}, "experts"),
+        ("llama", "bf16", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rotary"),
+    ],
+)
+def test_a_family_gets_graphs_or_is_told_why_not_before_any_is_tried(kind, precision, changes, obstacle, recorded):
+    model = families.model(kind, num_hidden_layers=2, **changes)
+    compiled = train(model=model, data=rows("CausalLM", 6), precision=precision).compiled
+    assert (bool(recorded), compiled["graphs"]) == (obstacle is None, obstacle is None)
+    assert obstacle in compiled["fallback"] if obstacle else compiled["fallback"] is None
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("head", "steps"), [("SequenceClassification", 20), ("CausalLM", 60)])
+def test_the_shortest_run_that_gets_graphs_launches_less_than_without(head, steps, simulated):
+    def launches(compile):
+        simulated.read_meter()
+        data = rows(head, 32 * steps)
+        compiled = train("llama", head, data, precision="bf16", lr=0.01, batch_size=32, compile=compile).compiled
+        assert bool(compiled["graphs"]) == (compile == "auto")
+        return simulated.read_meter().launches.total()
+
+    assert launches("auto") < launches("off")
 
 
 @pytest.mark.gpu

@@ -145,3 +145,16 @@ def test_an_optimizer_that_runs_out_halfway_stops_the_run_and_saves_nothing_of_i
     with pytest.raises(truestep.RunError, match="within the optimizer's step"):
         truestep.Trainer(model, data, optimizer=lambda weights: Halfway(weights, 0.1), out=tmp_path / "run").train()
     assert not Checkpoints(tmp_path / "run/checkpoints").steps()
+
+
+def test_a_host_that_cannot_pin_memory_gets_its_copies_all_the_same(tmp_path, monkeypatch):
+    def unpinnable(tensor, *arguments, **options):
+        if tensor.is_cuda and options.get("non_blocking"):
+            raise RuntimeError("CUDA error: out of memory")
+        return to(tensor, *arguments, **options)
+
+    settings, to = SETTINGS | RUNS["eager"], torch.Tensor.to
+    expected = train(**settings)
+    monkeypatch.setattr(torch.Tensor, "to", unpinnable)
+    assert train(**settings, out=tmp_path / "run").error(expected) == 0
+    assert Checkpoints(tmp_path / "run/checkpoints").damage(2) is None

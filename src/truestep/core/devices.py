@@ -63,7 +63,12 @@ def download_all(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
 
     From CUDA they go to pinned memory, in the order of the stream, so later kernels may overwrite the originals.
     """
-    copies = [tensor.to("cpu", copy=True, non_blocking=tensor.is_cuda) for tensor in tensors]
+    try:
+        copies = [tensor.to("cpu", copy=True, non_blocking=tensor.is_cuda) for tensor in tensors]
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        copies = [tensor.to("cpu", copy=True) for tensor in tensors]  # The system pins only so much.
     devices = {tensor.device for tensor in tensors if tensor.is_cuda}
     events = [torch.cuda.current_stream(device).record_event() for device in devices]
 

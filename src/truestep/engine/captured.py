@@ -89,7 +89,7 @@ class CapturedPasses:
         self.graphs[size] = inputs, self.pool.record(partial(self.compute, inputs))
 
     def forget(self) -> None:
-        """Free the graphs and their memory."""
+        """Free the graphs and their memory. All go together, since one may take the stream's cuBLAS workspace along."""
         self.graphs, self.pool = {}, GraphPool(self.runner.device, self.pool.stream)
 
     def run(self, size: Size, inputs: Inputs, seed: int) -> None:

@@ -1,5 +1,6 @@
 """What makes a packed model's update quicker without changing it: weights cast once, compiled blocks and graphs."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -16,19 +17,20 @@ from truestep.engine.captured import CapturedPasses
 from truestep.engine.clipping import Clipping
 from truestep.engine.device_step import DeviceStep
 from truestep.engine.example_loss import ExampleLoss
-from truestep.engine.half_weights import HalfWeights
+from truestep.engine.half_weights import HalfWeights, has_hooks
 from truestep.engine.micro_batches import GlobalBatch
 from truestep.engine.recording import EagerLoss, Recording
 from truestep.engine.settings import EngineSettings
 from truestep.models.compiler import BlockCompiler
 from truestep.models.dropout import rates
+from truestep.models.experts import has_grouped_kernel, is_experts
 from truestep.models.packed.runner import PackedRunner
 from truestep.models.proof import NotFinite
 from truestep.parallel.strategies.base import Strategy
 
 # Compiling takes about a minute and saves about a fifth, so it pays from five minutes of a recent GPU's work.
 _OPERATIONS_TO_REPAY_COMPILING = 1e17
-_STEPS_TO_REPAY_A_GRAPH = 20
+_STEPS_TO_REPAY_A_GRAPH = 20  # Three times as many for a language model, whose sizes also vary in their targets.
 
 # Whether other code changes the model or the optimizer between two updates.
 Meddling = Literal["none", "possible", "seen"]
@@ -65,10 +67,11 @@ class FastPath:
         self.recording: Recording | None = None
         self.device_step: DeviceStep | None = None
         self.fallback: str | None = None  # Why something was given up.
-        self._weights, self._rates = list(runner.model.parameters()), rates(runner.model)
+        self._rates = rates(runner.model)
         self._assumed = self._assumptions()
         self._may_compile = self.mode != "off"
-        wants_graphs = self.mode == "on" or (self.mode == "auto" and total_steps >= _STEPS_TO_REPAY_A_GRAPH)
+        fewest_steps = _STEPS_TO_REPAY_A_GRAPH * (3 if self._request.reads_targets else 1)
+        wants_graphs = self.mode == "on" or (self.mode == "auto" and total_steps >= fewest_steps)
         if wants_graphs and runner.device.type == "cuda" and not strategy.lockstep:
             self.fallback = self._obstacle_to_graphs(loss)
             if self.fallback is None:
@@ -90,7 +93,7 @@ class FastPath:
     @property
     def is_current(self) -> bool:
         """False once a callback has changed what the copies of the weights or a graph take for granted."""
-        return self.meddling == "none" or self._assumed == self._assumptions()
+        return self._assumed == self._assumptions()
 
     @contextmanager
     def weights(self) -> Iterator[None]:
@@ -126,7 +129,7 @@ class FastPath:
             numbers = step(passes.losses, replay=True)
             with self._graphs_on_trial("recording the optimizer"):
                 step.record(passes.pool.stream, passes.losses)
-        self._assumed = self._assumptions() if self.meddling != "none" else []
+        self._assumed = self._assumptions()
         return numbers
 
     def drop_graphs(self) -> bool:
@@ -145,14 +148,15 @@ class FastPath:
         return HalfWeights(self.runner, dtype, strategy.gradient_ready) if needed else None
 
     def _assumptions(self) -> list[Any]:
-        slots = self.strategy.optimizer.state.values() if self.device_step else ()
+        model, optimizer = self.runner.model, self.strategy.optimizer
+        if self.meddling == "none" or self.strategy.alters_model:  # FSDP has no copies and no graphs.
+            return []
+        slots = optimizer.state.values() if self.device_step else ()
         return [
-            [
-                (weight.requires_grad, 0 if self.strategy.alters_model else weight.data_ptr())
-                for weight in self._weights
-            ],
+            [(id(weight), weight.requires_grad, weight.data_ptr(), has_hooks(weight)) for weight in model.parameters()],
+            [(*one._forward_pre_hooks, *one._forward_hooks, *one._backward_hooks) for one in model.modules()],
+            [len(optimizer.param_groups), *(slot.data_ptr() for state in slots for slot in state.values())],
             [(module.training, getattr(module, name)) for module, name in self._rates],
-            [slot.data_ptr() for state in slots for slot in state.values()],
         ]
 
     def _obstacle_to_graphs(self, loss: ExampleLoss) -> str | None:
@@ -162,6 +166,11 @@ class FastPath:
             return "a callback changes the model or the optimizer, and a graph would not follow"
         if self.runner.decoder is not None and not loss.objective.request.reads_targets:
             return "each would keep the logits of the whole vocabulary"
+        if math.isfinite(self.runner.fixed_rotary_length):
+            return "the host chooses this model's rotary frequencies"
+        has_experts = any(map(is_experts, self.runner.model.modules()))
+        if has_experts and not has_grouped_kernel(self.runner.device, self.strategy.precision.dtype):
+            return "experts make the host wait, except in bf16 on Hopper and Blackwell data-centre GPUs"
         return None
 
     def _start_compiling(self) -> None:

@@ -30,6 +30,7 @@ class HalfWeights:
         for experts, _ in grouped_experts(runner.blocks) if dtype == torch.bfloat16 else ():
             named = experts.named_parameters(recurse=False)
             self._places += [(experts, name, weight) for name, weight in named if weight.ndim == 3]
+        self._places = [place for place in self._places if not has_hooks(place[2])]  # A copy would pass them by.
         self._copies = {
             weight: nn.Parameter(weight.detach().to(dtype), weight.requires_grad) for _, _, weight in self._places
         }
@@ -53,6 +54,10 @@ class HalfWeights:
             for layer, name, weight in self._places:
                 layer._parameters[name] = weight
                 self._copies[weight].grad = None  # A backward pass that failed may have left one.
+
+
+def has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 def _pass_on(weight: Tensor, on_gradient: Callable[[Tensor], None], copy: Tensor) -> None:

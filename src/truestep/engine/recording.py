@@ -37,22 +37,19 @@ class Recording:
     def suits(self, batch: GlobalBatch) -> bool:
         """Whether the host is this batch's bottleneck, even with the filling and with no prefix shared."""
         most = min(self.most_tokens, self.runner.token_budget)
-        sizes = [self.passes.size_of(micro) for micro in batch.micro_batches]
-        return bool(sizes) and all(
-            one.tokens <= most and one.longest <= self.runner.fixed_rotary_length for one in sizes
-        )
+        return bool(batch.micro_batches) and all(self.passes.size_of(one).tokens <= most for one in batch.micro_batches)
 
     def prepare(self, batch: GlobalBatch, step: int, scale: float, eager_loss: EagerLoss) -> None:
         """Record the sizes that this batch lacks, the largest first.
 
         Smaller graphs fit into a larger one's memory, and not the other way round. So a size beyond all others starts
-        a new pool, in which those are recorded again when they next come up.
+        a new pool, in which those are recorded again when they next come up, if the run is long enough for that.
         """
         passes = self.passes
         for size, micro in sorted({passes.size_of(one): one for one in batch.micro_batches}.items(), reverse=True):
             if size in passes.graphs or not self.allowance:
                 continue
-            if all(size.tokens > other.tokens for other in passes.graphs):
+            if all(size.tokens > other.tokens for other in passes.graphs) and self.allowance > 2 * len(passes.graphs):
                 passes.forget()
             if len(passes.graphs) < _MOST_GRAPHS:
                 if self._rounding is None:
@@ -77,7 +74,9 @@ class Recording:
             verify(self._gradient(*self.passes.collate(micro, batch.totals, scale, step), micro), exact)
         with self.weights():
             rounded = self._gradient(*self.passes.collate(micro, batch.totals, scale, step), micro).finite()
-        return rounded.distances(exact) / rounded.rows.norm(dim=1).clamp(min=1e-30)
+        distances, sizes = rounded.distances(exact), rounded.rows.norm(dim=1)
+        # At least the whole gradient's: half of LoRA's is zero in the first update, and so shows no rounding.
+        return (distances / sizes.clamp(min=1e-30)).clamp(min=distances.norm() / sizes.norm().clamp(min=1e-30))
 
     def _record(self, micro: MicroBatch, batch: GlobalBatch, step: int, scale: float, rounding: Tensor) -> None:
         """Record a graph, and compare its replay with an unrecorded pass. Only the order of atomic sums may differ."""

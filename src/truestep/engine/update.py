@@ -220,7 +220,9 @@ class Updater:
         needs_host = self.scale is not None or self.strategy.name != Strategy.name or self.penalties
         if fast and self.world.device.type == "cuda" and not needs_host and DeviceStep.takes(self.strategy.optimizer):
             names = list(totals.losses)
-            read = download(fast.step_on_device(self.clipping, list(totals.losses.values()), totals.passes))
+            on_device = fast.step_on_device(self.clipping, list(totals.losses.values()), totals.passes)
+            with stepping():  # The weights have moved, so this update must not be tried again.
+                read = download(on_device)
             self.strategy.discard()
             return lambda: _Numbers.of(names, read())
         measured = self._find_gradient(batch, loss, totals)

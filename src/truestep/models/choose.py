@@ -14,7 +14,7 @@ from truestep.core.errors import first_line
 from truestep.core.examples import Example
 from truestep.core.forward import Request
 from truestep.core.messages import say, warn
-from truestep.core.patching import in_mode
+from truestep.core.patching import assigned, in_mode
 from truestep.models.architectures import is_encoder_decoder, text_model
 from truestep.models.dropout import dropout_rate
 from truestep.models.encoder_decoder.packed import PackedPairRunner
@@ -95,7 +95,7 @@ def _try_packing(padded: Runner, probe: Sequence[Example], options: dict[str, An
 
 
 def _fault_of_packing(packed: Runner, padded: Runner, probe: Sequence[Example]) -> str | None:
-    with short_windows(packed.model):
+    with short_windows(packed.model), assigned(packed, "prunes_from", 0):  # A GPU would not prune so few tokens.
         found, first = _logits(packed, probe), len(_logits(padded, probe[:1]))
         if _error(_logits(packed, with_another_first(probe))[first:], found[first:]) > _tolerance(found) / 20:
             return "lets a sequence see its neighbour"
@@ -105,7 +105,7 @@ def _fault_of_packing(packed: Runner, padded: Runner, probe: Sequence[Example]) 
             packed.can_share, alike = True, with_common_start(probe)
             packed.can_share = not _fault(lambda: _logits(packed, alike), _logits(padded, alike))
     # Dropout's keys have to fit the shapes that it sees.
-    with dropout_rate(packed.model, 0.1):
+    with dropout_rate(packed.model, 0.1), assigned(packed, "prunes_from", 0):
         _training_logits(packed, probe, seed=0)
     return None
 

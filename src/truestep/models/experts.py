@@ -25,6 +25,11 @@ def is_experts(module: Any) -> bool:
     return hasattr(module, "has_gate") and implementation in ("auto", "grouped_mm")
 
 
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this GPU takes all experts in one kernel. Elsewhere torch loops over them, and reads their sizes."""
+    return dtype == torch.bfloat16 and torch.cuda.get_device_properties(device).major in (9, 10)
+
+
 def grouped_experts(blocks: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, Wrapper]]:
     for module in dict.fromkeys(module for block in blocks for module in block.modules()):
         # The kernel needs rows that start at multiples of 16 bytes.

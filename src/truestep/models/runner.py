@@ -180,7 +180,9 @@ class Runner(ABC):
     def token_budget(self) -> int:
         """The most tokens in a micro-batch."""
         depth = len(self.blocks) or 1
-        return token_budget(self.block_size, depth, self.device, self.room, self.memory_margin, recompute=self.recompute)
+        return token_budget(
+            self.block_size, depth, self.device, self.room, self.memory_margin, recompute=self.recompute
+        )
 
     def wrappers(self) -> Iterator[tuple[nn.Module, Wrapper]]:
         """A module's later wrappers go around its earlier ones."""

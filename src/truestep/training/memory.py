@@ -99,7 +99,9 @@ def estimate(size: Size, settings: TaskRunSettings, processes: int, device: torc
 def _copies(blocks: Part, rest: Part, settings: TaskRunSettings, in_half: bool) -> float:
     """Count the bytes that stand beside the weights while they compute: half-precision copies, or gathered ones."""
     if settings.strategy not in ("fsdp", "zero2"):
-        return 2 * in_half * sum(part.trained + part.frozen * (round(part.stored_bytes) == 4) for part in (blocks, rest))
+        return (
+            2 * in_half * sum(part.trained + part.frozen * (round(part.stored_bytes) == 4) for part in (blocks, rest))
+        )
     each = 2 if in_half else 4
     gathered = each * blocks.trained + min(each, blocks.stored_bytes) * blocks.frozen
     # The embeddings and the head are gathered in fp32, and have a whole gradient until that is scattered.

@@ -33,7 +33,7 @@ def attend(
     query, key = query.to(value.dtype), key.to(value.dtype)  # Rotary embeddings may leave them fp32 under autocast.
     places = pack.boundaries, pack.host_boundaries, pack.keys, site, pack.longest
     options = pattern.causal, pattern.window, pattern.softcap, pattern.global_first, scale, rate
-    if torch.compiler.is_compiling() or kernel_for(query, value, sinks, pattern, rate):
+    if torch.compiler.is_compiling() or kernel_for(query, value, sinks, pattern, scale, rate):
         return _attention(query, key, value, sinks, *places, *options)[0]
     # As an operator, this would be computed again in the backward pass.
     return _Layer(*places, *options).unfused(query, key, value, sinks)
@@ -83,7 +83,7 @@ _ARGUMENTS = (
 def _attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     """Return the output, and each head's log-sum-exp for each token if a kernel needs that for its backward pass."""
     layer = _Layer(*rest)
-    if kernel := kernel_for(query, value, sinks, layer.pattern, layer.rate):
+    if kernel := kernel_for(query, value, sinks, layer.pattern, layer.scale, layer.rate):
         output, logsumexp = kernel.forward(query, key, value, sinks, *layer.for_kernel(query))
         return output.contiguous(), logsumexp
     return layer.unfused(query, key, value, sinks).contiguous(), _logsumexp_like(query)
@@ -96,7 +96,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, 
 )
 def _attention_backward(errors: Tensor, output: Tensor, logsumexp: Tensor, *arguments: Any) -> list[Tensor]:
     (query, key, value, sinks), layer = arguments[:4], _Layer(*arguments[4:])
-    if kernel := kernel_for(query, value, sinks, layer.pattern, layer.rate):
+    if kernel := kernel_for(query, value, sinks, layer.pattern, layer.scale, layer.rate):
         gradients = kernel.backward(errors, output, logsumexp, query, key, value, sinks, *layer.for_kernel(query))
     else:
         # Autograd is off inside an operator.

@@ -5,6 +5,7 @@ Tensors are [tokens, heads, width]. A kernel reads the boundaries on the device,
 
 import importlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -43,15 +44,30 @@ class Kernel(Protocol):
         """Return the gradients of the query, the key, the value and any sinks."""
 
 
-def kernel_for(query: Tensor, value: Tensor, sinks: Tensor | None, pattern: Pattern, rate: float) -> Kernel | None:
+class _Kind(NamedTuple):
+    """All that Triton compiles a kernel for."""
+
+    device: torch.device
+    dtype: torch.dtype
+    queries: tuple[int, ...]  # Heads and width,
+    values: tuple[int, ...]  # and likewise.
+    has_sinks: bool
+    pattern: Pattern
+    scale: float
+    rate: float
+
+
+def kernel_for(
+    query: Tensor, value: Tensor, sinks: Tensor | None, pattern: Pattern, scale: float, rate: float
+) -> Kernel | None:
     """Choose the kernel for this attention. There is none outside half precision, or before Ampere."""
     if not value.is_cuda or value.itemsize != 2 or torch.cuda.get_device_properties(value.device).major < 8:
         return None
-    widths = query.shape[-1], value.shape[-1]
     is_plain = sinks is None and not rate and pattern.softcap is None and not pattern.global_first
-    if is_plain and Flash.takes(*widths):
+    if is_plain and Flash.takes(query.shape[2], value.shape[2]):
         return Flash()
-    return _triton(value.device, value.dtype, widths, sinks is not None, pattern, rate)
+    shapes = tuple(query.shape[1:]), tuple(value.shape[1:])
+    return _triton(_Kind(value.device, value.dtype, *shapes, sinks is not None, pattern, scale, rate))
 
 
 class Flash:
@@ -85,17 +101,16 @@ class Flash:
 
 
 @cache
-def _triton(
-    device: torch.device, dtype: torch.dtype, widths: tuple[int, int], has_sinks: bool, pattern: Pattern, rate: float
-) -> Kernel | None:
+def _triton(kind: _Kind) -> Kernel | None:
     """Return our kernel, once it has given the unfused result for this kind of attention on this GPU."""
     try:
-        if max(widths) > _WIDEST_HEAD:
+        if max(kind.queries[1], kind.values[1]) > _WIDEST_HEAD:
             raise NotImplementedError(f"it takes heads up to {_WIDEST_HEAD} wide")
         kernel: Any = importlib.import_module("truestep.models.packed.triton_attention")
         # A new thread is outside the caller's autocast, gradient checkpointing and operator.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(_try, kernel, device, dtype, widths, has_sinks, pattern, rate).result()
+            for one in {kind, kind._replace(pattern=_tightened(kind.pattern))}:
+                thread.submit(_try, kernel, one).result()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton may be missing, or the C compiler that it needs.
@@ -104,21 +119,20 @@ def _triton(
     return kernel
 
 
-def _try(
-    kernel: Kernel,
-    device: torch.device,
-    dtype: torch.dtype,
-    widths: tuple[int, int],
-    has_sinks: bool,
-    pattern: Pattern,
-    rate: float,
-) -> None:
-    generator, tokens, heads = torch.Generator().manual_seed(0), _TRIAL_BOUNDARIES[-1], 4
-    shapes = (heads, widths[0]), (heads // 2, widths[0]), (heads // 2, widths[1]), (heads, widths[1])
+def _tightened(pattern: Pattern) -> Pattern:
+    """A model's own window and soft cap change nothing in a short trial."""
+    return replace(pattern, window=pattern.window and min(pattern.window, 20), softcap=pattern.softcap and 1.0)
+
+
+def _try(kernel: Kernel, kind: _Kind) -> None:
+    device, dtype, (heads, width), (key_heads, value_width), has_sinks, pattern, scale, rate = kind
+    generator, tokens = torch.Generator().manual_seed(0), _TRIAL_BOUNDARIES[-1]
+    shapes = (heads, width), (key_heads, width), (key_heads, value_width), (heads, value_width)
     *inputs, errors = (torch.randn(tokens, *shape, generator=generator).to(dtype) for shape in shapes)
+    inputs[0] /= scale * width**0.5  # So that scores are about 1.
     inputs += [torch.randn(heads, generator=generator)] if has_sinks else []
     keys = torch.randint(2**31, (tokens, 1), generator=generator, dtype=torch.int32) | 1
-    boundaries, site, scale = torch.tensor(_TRIAL_BOUNDARIES, dtype=torch.int32), (0, 0, 1), widths[0] ** -0.5
+    boundaries, site = torch.tensor(_TRIAL_BOUNDARIES, dtype=torch.int32), (0, 0, 1)
 
     leaves = [tensor.to(torch.float32, copy=True).requires_grad_() for tensor in inputs]
     query, key, value, sinks, *_ = *leaves, None

@@ -48,6 +48,7 @@ class PackedRunner(Runner):
         self.architecture = architecture_of(model)
         self.pooling = self.architecture.pooling
         self.pruned = self.architecture.pruned if prunes else ()
+        self.prunes_from = _GPU_PRUNE_FROM if self.device.type == "cuda" else 0
         self.linear_layers = faster_layers(self.blocks)
         self.can_share = False  # Until the start-up comparison has tried it.
         self.fixed_rotary_length = fixed_rotary_length(model)
@@ -92,7 +93,7 @@ class PackedRunner(Runner):
             rows = np.flatnonzero(by_row(np.ones(len(pooled), dtype=bool), False))
             owners = by_token(np.repeat(rows, layout.lengths), len(read))
         boundaries = np.cumsum([0, *layout.lengths, *filling], dtype=np.int32)
-        pays_to_prune = self.device.type != "cuda" or size is not None or tokens >= _GPU_PRUNE_FROM
+        pays_to_prune = size is not None or tokens >= self.prunes_from
         reads_all = owners is not None or "routing" in request.outputs
         return Pack(
             input_ids=self.upload(by_token(layout.ids)[None]),

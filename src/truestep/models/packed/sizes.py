@@ -13,6 +13,7 @@ from truestep.models.layout import Layout
 _STEPS_TO_A_DOUBLING = 8  # The filling is then 4% of the tokens on average.
 _SMALLEST_STEP = 8
 _SHORTEST = 128
+_SHARES = 16
 
 
 class Size(NamedTuple):
@@ -35,7 +36,10 @@ def size_for(layout: Layout) -> Size:
     while longest < layout.lengths.max():
         longest *= 4
     sequences, tokens = _power_of_two(len(layout.lengths)), _rounded_up(layout.size)
-    rows = sequences // layout.passes if layout.read is None else _rounded_up(len(layout.read) // layout.passes)
+    rows = sequences // layout.passes
+    if layout.read is not None:  # As a share of the tokens, which varies less from batch to batch than their number.
+        step = -(-tokens // (_SHARES * layout.passes))
+        rows = max(1, -(-len(layout.read) // (step * layout.passes))) * step
     return Size(tokens, rows, sequences + -(-_step(tokens) // longest), longest)
 
 
