@@ -149,7 +149,7 @@ def test_an_optimizer_that_runs_out_halfway_stops_the_run_and_saves_nothing_of_i
 
 def test_a_host_that_cannot_pin_memory_gets_its_copies_all_the_same(tmp_path, monkeypatch):
     def unpinnable(tensor, *arguments, **options):
-        if tensor.is_cuda and options.get("non_blocking"):
+        if arguments == ("cpu",) and options.get("non_blocking"):
             raise RuntimeError("CUDA error: out of memory")
         return to(tensor, *arguments, **options)
 
