@@ -155,3 +155,8 @@ def test_a_sweep_of_the_first_release_goes_on_with_its_defaults(flags, saved_mod
     assert command("sweep", "sweep.yaml", "--out", "out")[0] == 0
     assert recorded("out/seed-0") == FIRST_RELEASE
     assert command("sweep", "sweep.yaml", "--out", "out")[0] == 0
+
+
+@pytest.mark.parametrize(("task", "expected"), [("classification", "best"), ("multilabel", "last")])
+def test_scores_from_before_the_thresholds_are_tuned_pick_no_epoch(task, expected, saved_model):
+    assert defaults(model=saved_model(), train=plain.rows(500, task), holdout=0.5)["select"] == expected

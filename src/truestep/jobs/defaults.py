@@ -50,7 +50,9 @@ def _selection(given: FinetuneSettings, prepared: ModelAndData) -> str:
     by_loss = prepared.task.head.vocabulary and not prepared.task.has_choices  # A few rows have many targets.
     wants_best = given.eval or given.glue or given.metric or given.patience or by_loss
     noisy = any(len(held_out) < _ENOUGH_HELD_OUT for held_out in prepared.evals.values())
-    return "last" if noisy and not wants_best else "best"
+    # Until thresholds are tuned, at the end, the scores say more about the thresholds than about the epoch.
+    is_untuned = prepared.task.has_thresholds and bool(prepared.evals)
+    return "last" if (noisy or is_untuned) and not wants_best else "best"
 
 
 def _announce(chosen: dict[str, Any]) -> None:
@@ -60,4 +62,4 @@ def _announce(chosen: dict[str, Any]) -> None:
     if flags:
         say(f"Derived from the data and the model: {' '.join(flags)}")
     if "select" in shown:
-        say("So few held-out rows can score the model, but not pick its epoch. --holdout 0 trains on them too.")
+        say("The held-out rows can score the model, but not pick its epoch. --holdout 0 trains on them too.")

@@ -83,7 +83,7 @@ class FinetuneSettings(TaskSettings, HeadSettings, FoldSettings, DataSettings, J
         at_least=0,
     )
     select: Literal["best", "last"] | None = setting(  # type: ignore[assignment]  # Likewise.
-        None, "Which weights become the run's model: the best if not given, or the last with a very small hold-out."
+        None, "Which weights become the run's model: the best if not given, or the last where the hold-out cannot tell."
     )
 
     def is_open(self, name: str) -> bool:
