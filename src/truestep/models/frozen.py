@@ -58,17 +58,32 @@ def _narrow(module: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in module._parameters.items() if weight is not None and weight.dtype in HALF}
 
 
+def linear_onto(start: Tensor, layer: Any, rows: Tensor) -> Tensor:
+    """Add a linear layer's output to `start`, which may be overwritten. The product is not rounded before the sum."""
+    if _is_held_narrow(layer, rows.dtype):
+        output = _narrow_product(layer, rows, start)
+    else:
+        output = start.addmm_(rows, (layer.weight.T if isinstance(layer, nn.Linear) else layer.weight).to(rows.dtype))
+    return output if layer.bias is None else output + layer.bias.to(rows.dtype)
+
+
 def _dense(layer: Any, stock: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    dtype, packing = computing_type(inputs), packing_of(layer)
-    if packing is None and layer.weight.dtype in (dtype, torch.float32):
+    if not _is_held_narrow(layer, dtype := computing_type(inputs)):
         return stock(inputs)
     bias = None if layer.bias is None else layer.bias.to(dtype)
-    rows, transposed = inputs.flatten(0, -2).to(dtype), not isinstance(layer, nn.Linear)
-    if packing is None:
-        rows = _Product.apply(rows, layer.weight, bias, transposed)
-    else:
-        rows = _packed_product(rows, layer.weight, bias, packing.handle, transposed, packing.shape[transposed], False)
-    return rows if inputs.ndim == 2 else rows.unflatten(0, inputs.shape[:-1])  # Adding to a view costs a copy.
+    return _narrow_product(layer, inputs.flatten(0, -2).to(dtype), bias).unflatten(0, inputs.shape[:-1])
+
+
+def _is_held_narrow(layer: Any, dtype: torch.dtype) -> bool:
+    return layer.weight.dtype not in (dtype, torch.float32)
+
+
+def _narrow_product(layer: Any, rows: Tensor, bias: Tensor | None) -> Tensor:
+    """`bias` has one row, or one for each of `rows`."""
+    transposed = not isinstance(layer, nn.Linear)
+    if (packing := packing_of(layer)) is None:
+        return _Product.apply(rows, layer.weight, bias, transposed)
+    return _packed_product(rows, layer.weight, bias, packing.handle, transposed, packing.shape[transposed], False)
 
 
 def _rows(table: nn.Module, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -106,7 +121,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(weight)
-        ctx.transposed = transposed
+        ctx.transposed, ctx.bias_shape = transposed, None if bias is None else bias.shape
         return _linear(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
@@ -116,11 +131,11 @@ class _Product(torch.autograd.Function):
         assert not for_weight, "a weight is widened before it trains"
         (weight,) = ctx.saved_tensors
         gradient = product(errors, weight.T if ctx.transposed else weight) if for_inputs else None
-        return gradient, None, errors.sum(0) if for_bias else None, None
+        return gradient, None, errors.sum_to_size(ctx.bias_shape) if for_bias else None, None
 
 
 def _linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    parts = [linear(inputs, slab, None if bias is None else bias[rows]) for rows, slab in slabs(matrix, inputs.dtype)]
+    parts = [linear(inputs, slab, None if bias is None else bias[..., at]) for at, slab in slabs(matrix, inputs.dtype)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
@@ -140,15 +155,15 @@ def _(rows: Tensor, packed: Tensor, bias: Any, handle: Tensor, transposed: bool,
 
 
 def _save_packed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, packed, _, handle, ctx.transposed, *_ = inputs
+    rows, packed, bias, handle, ctx.transposed, *_ = inputs
     ctx.save_for_backward(packed, handle)
-    ctx.width = rows.shape[1]
+    ctx.width, ctx.bias_shape = rows.shape[1], None if bias is None else bias.shape
 
 
 def _packed_backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, ...]:
     (packed, handle), (for_rows, _, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
     gradient = _packed_product(errors, packed, None, handle, ctx.transposed, ctx.width, True) if for_rows else None
-    return gradient, None, errors.sum(0) if for_bias else None, None, None, None, None
+    return gradient, None, errors.sum_to_size(ctx.bias_shape) if for_bias else None, None, None, None, None
 
 
 _packed_product.register_autograd(_packed_backward, setup_context=_save_packed)
