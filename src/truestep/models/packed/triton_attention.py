@@ -5,7 +5,7 @@ backward pass computes the scores again. Each gradient has one program that writ
 """
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -16,7 +16,7 @@ from truestep.models.dropout import threshold_for
 from truestep.models.packed.band import Pattern
 from truestep.models.packed.fused import Dropout, Sequences
 
-Values = tl.tensor  # In a kernel: a tile, a number or a pointer.
+Values: TypeAlias = tl.tensor  # In a kernel: a tile, a number or a pointer.
 _NO_WINDOW = 2**30
 _VARYING = ["tokens", "longest"]  # Triton would compile again for each value that divides by 16.
 
