@@ -83,12 +83,15 @@ def test_a_language_model_is_compressed_on_plain_text(tmp_path, kind, auto, monk
 
 
 @pytest.mark.slow
-def test_the_models_own_length_is_the_default_and_a_holdout_comes_with_a_warning(tmp_path, classifier, capsys):
+def test_the_models_own_length_is_the_default_and_one_without_a_record_gets_a_warning(tmp_path, classifier, capsys):
     file = classifier["train"]
     dense = truestep.finetune(model=classifier["model"], train=file, max_length=4, steps=0, out=tmp_path / "dense")
     small = truestep.compress(model=dense.out, train=file, epochs=0, decomposition="svd", out=tmp_path / "small")
     assert truestep.load(small.model).schema.max_length == 4
-    assert "dense model may have trained on them" in capsys.readouterr().err
+    assert "may have trained on these" not in capsys.readouterr().err
+    (dense.out / "seen.json").unlink()
+    truestep.compress(model=dense.out, train=file, epochs=0, decomposition="svd", out=tmp_path / "unknown")
+    assert "may have trained on these" in capsys.readouterr().err
     inspect(file, ColumnSettings(), as_json=True, model=str(small.out))
     assert json.loads(capsys.readouterr().out)["tokens"]["most"] == 4
 

@@ -113,7 +113,11 @@ def test_a_resume_tunes_once_and_a_run_of_the_first_release_not_at_all(tuned, sa
         if loses_model:
             shutil.rmtree(result.model)
 
-    manifest.write_text(json.dumps({k: v for k, v in json.loads(manifest.read_text()).items() if k != "revision"}))
+    first = {k: v for k, v in json.loads(manifest.read_text()).items() if k != "revision"}
+    first["settings"] = {
+        k: v for k, v in first["settings"].items() if k not in ("group", "exact_labels", "new_classes")
+    }
+    manifest.write_text(json.dumps(first))
     old = truestep.finetune(out=tmp_path / "old", resume=True, **settings)
     assert old.details["thresholds"] is None
     shift = plain.weights(old.out)["classifier.bias"] - plain.weights(result.out)["classifier.bias"]

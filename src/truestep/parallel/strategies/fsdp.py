@@ -67,8 +67,10 @@ class FullySharded(Sharded):
 
         Otherwise autocast would make a copy of each, and keep it for the backward pass however the original is sharded.
         """
-        dtype, weights = self.precision.dtype, block.parameters()
-        if dtype == torch.float32 or self.precision.half_weights or not all(one.is_floating_point() for one in weights):
+        dtype, weights = self.precision.dtype, list(block.parameters())
+        # 4-bit layers keep no such copy, and a block that is only a norm computes in fp32.
+        has_copies = all(one.is_floating_point() for one in weights) and any(one.ndim > 1 for one in weights)
+        if dtype == torch.float32 or self.precision.half_weights or not has_copies:
             return MixedPrecisionPolicy()
         for norm in (module for module in block.modules() if isinstance(module, NORMS)):
             wrap(norm, partial(in_fp32, norm))  # Their kernels refuse weights that are narrower than the input.
