@@ -82,7 +82,7 @@ def callers():
 def test_each_allocation_may_fail(name, simulated, monkeypatch, pytestconfig):
     """`make test` tries some of the engine's own, `make test-all` one for each kernel at each line of the engine.
 
-    EVERY_ALLOCATION=1 tries them all, which takes a quarter of an hour.
+    EVERY_ALLOCATION=1 tries them all, nearly 3,000 runs.
     """
     monkeypatch.setattr(fast_path, "_STEPS_TO_REPAY_A_GRAPH", 0)
     allocations, settings = Allocations(monkeypatch), SETTINGS | RUNS[name] | {"config": {"num_hidden_layers": 1}}
