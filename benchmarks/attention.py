@@ -17,8 +17,8 @@ import torch
 import transformers
 
 from truestep.cli.main import main as truestep
-from truestep.jobs.bench import Subject
-from truestep.jobs.settings import BenchSettings
+from truestep.serving.bench import Subject
+from truestep.serving.settings import BenchSettings
 
 CLASSIFIER, LANGUAGE_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "HuggingFaceTB/SmolLM2-135M"
 LENGTH, WINDOW, ROUNDS = 2048, 128, 3

@@ -9,10 +9,10 @@ import argparse
 
 import torch
 
-from truestep.jobs.bench import latencies_ms, stored_bytes
-from truestep.jobs.evaluate import evaluate
-from truestep.jobs.inputs.settings import ColumnSettings
-from truestep.jobs.settings import BenchSettings
+from truestep.readers.settings import ColumnSettings
+from truestep.serving.bench import latencies_ms, stored_bytes
+from truestep.serving.evaluate import evaluate
+from truestep.serving.settings import BenchSettings
 
 SHAPES = [(1, 128), (32, 32)]
 

@@ -15,7 +15,7 @@ from workloads import IGNORED, pad
 
 import truestep
 from truestep.core.weights import mark_as_stored
-from truestep.engine.update import Updater
+from truestep.engine.step import Updater
 from truestep.models import frozen
 from truestep.models.architectures import find_blocks
 from truestep.models.quantized import quantize

@@ -22,8 +22,8 @@ from workloads import data_folder
 import truestep
 from truestep.data.plan import BatchPlan
 from truestep.data.tokens.chat_template import ChatTemplate
-from truestep.jobs.evaluate import evaluate
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.readers.settings import ColumnSettings
+from truestep.serving.evaluate import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BATCH_SIZE = 8

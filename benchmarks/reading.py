@@ -38,17 +38,19 @@ def write_table(path: Path, rows: int) -> None:
 def measure(path: Path, model: str) -> dict[str, float]:
     from transformers import AutoTokenizer
 
-    from truestep.jobs.inputs.encode import encode
-    from truestep.jobs.inputs.settings import DataSettings
-    from truestep.jobs.inputs.splits import load_splits
+    from truestep.data.settings import DataSettings
+    from truestep.data.splits import load_splits
+    from truestep.tasks.table import readers, task_for
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     before = psutil.Process().memory_info().rss
     start = time.perf_counter()
-    splits = load_splits(DataSettings(train=path), seed=0)
+    splits = load_splits(DataSettings(train=path), readers(), seed=0)
     read = time.perf_counter()
     schema = replace(splits.schema, max_length=128)
-    stores = [encode(records, schema, tokenizer) for records in (splits.train, *splits.evals.values())]
+    stores = [
+        task_for(schema, tokenizer).encoder(records).examples for records in (splits.train, *splits.evals.values())
+    ]
     end = time.perf_counter()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {

@@ -20,9 +20,8 @@ from tools import OURS, TOOLS, Training
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import ON_CPU
 
-from truestep.core.matmul import onednn_linear, prefers_onednn
 from truestep.data.plan import BatchPlan
-from truestep.training.bf16 import has_bf16_instructions
+from truestep.models.onednn import onednn_linear, prefers_onednn
 
 # Matrix products that torch's counter does not know, from their arguments' shapes.
 UNCOUNTED = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
@@ -189,6 +188,11 @@ def measure(workload, options, runs):
         for_a_token = process.submit(count_operations, workload, batches[0][:16]).result()
     tokens = (sum(len(row["input_ids"]) for row in batch) for batch in batches[options.warmup : -1])
     return results, for_a_token * statistics.mean(tokens)
+
+
+def has_bf16_instructions():
+    cpu = torch.cpu.get_capabilities()
+    return any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def matmul_rate(size=2048):

@@ -12,6 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 from workloads import pad
 
+from truestep.core.examples import Example, Tokens
+
 # accelerate imports DeepSpeed wherever it is installed, which would count against the peers' memory.
 sys.modules["deepspeed"] = None
 
@@ -65,8 +67,8 @@ def truestep(model, rows, training, after_update):
     )
 
     def follow(*_):
-        if (rows := trainer.engine.updater.used_rows) is not None and trainer.engine.steps == 1:
-            rows.shorten([training.used_ids])
+        if trainer.engine.steps == 1:
+            trainer.engine.updater.embeddings.shorten([Example(0, (Tokens(training.used_ids),), None)])
         after_update()
 
     # In the log's place, since a run with a callback of the caller's restores the whole model for each call.

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from truestep.core.examples import Record, Schema
-from truestep.jobs.inputs.encode import encode
-from truestep.jobs.inputs.settings import DataSettings
-from truestep.jobs.inputs.splits import load_splits
+from truestep.data.settings import DataSettings
+from truestep.data.splits import load_splits
+from truestep.tasks.table import readers, task_for
 
 IGNORED = -100
 DISTILBERT = "distilbert/distilbert-base-uncased"
@@ -63,14 +63,14 @@ class Workload:
 
     def _glue(self):
         folder = data_folder() / "glue" / {"mrpc": "MRPC", "sst2": "SST-2"}[self.data]
-        records = load_splits(DataSettings(glue=self.data, data=folder), seed=0).train
-        for example in encode(records, Schema("classification", max_length=128), self._tokenizer()):
+        records = load_splits(DataSettings(glue=self.data, data=folder), readers(), seed=0).train
+        for example in task_for(Schema("classification", max_length=128), self._tokenizer()).encoder(records).examples:
             yield example.sequences[0].ids.tolist(), int(example.target)
 
     def _chats(self):
         lines = map(json.loads, data_folder().joinpath("gsm8k", "test.jsonl").read_text(encoding="utf-8").splitlines())
         records = [Record((line["question"], line["answer"]), ("user", "assistant")) for line in lines]
-        for example in encode(records, Schema("chat", max_length=512), self._tokenizer()):
+        for example in task_for(Schema("chat", max_length=512), self._tokenizer()).encoder(records).examples:
             ids, _, read = example.sequences[0]
             ids = np.append(ids[: read[-1] + 1], example.target[-1])
             labels = np.full(len(ids), IGNORED)

@@ -8,7 +8,8 @@ import truestep
 from truestep.cli.commands import COMMANDS
 from truestep.cli.flags import default_of, groups, metavar_of
 from truestep.core.settings import flag
-from truestep.jobs.settings import JOBS, BenchSettings
+from truestep.jobs.settings import JOBS
+from truestep.serving.settings import BenchSettings
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference

@@ -1,6 +1,7 @@
 """What keeps a task in one place."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,14 +9,14 @@ from pathlib import Path
 import plain
 
 import truestep
-from truestep.tasks.table import TASKS
+from truestep.tasks.table import CORPUS_TASKS, TASKS
 
 SOURCE = Path(truestep.__file__).parent
 
 
 def names_a_task(path):
-    homes = {row.home.partition(":")[0] for row in TASKS.values()}
-    names = set(TASKS) - {"tokens"}  # That one is also what every log line counts.
+    homes = set((TASKS | CORPUS_TASKS).values())
+    names = {*TASKS, *CORPUS_TASKS} - {"tokens"}  # That one is also what every log line counts.
     tree = ast.parse(path.read_text(encoding="utf-8"))
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     attributes = {call.args[1] for call in calls if ast.unparse(call.func) == "getattr"}  # Such as a config's `causal`.
@@ -26,10 +27,10 @@ def names_a_task(path):
     )
 
 
-def test_at_most_two_files_outside_tasks_name_one():
+def test_at_most_three_files_outside_tasks_name_one():
     files = [path for path in SOURCE.rglob("*.py") if not path.is_relative_to(SOURCE / "tasks")]
     naming = sorted(path.relative_to(SOURCE).as_posix() for path in files if names_a_task(path))
-    assert naming == ["data/corpus/settings.py", "jobs/inputs/glue.py"]
+    assert naming == ["data/corpus/settings.py", "data/glue.py", "runs/migrate.py"]
 
 
 def test_inspect_imports_neither_torch_nor_transformers(tmp_path):
@@ -39,3 +40,11 @@ def test_inspect_imports_neither_torch_nor_transformers(tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "truestep.tasks.task" in imported
     assert not imported & {"torch", "transformers"}
+
+
+def test_only_one_module_knows_of_releases_and_only_the_command_redirects_messages():
+    def having(pattern):
+        return sorted(path.name for path in SOURCE.rglob("*.py") if re.search(pattern, path.read_text("utf-8")))
+
+    assert having(r"(?i)(first|second|earlier|older) release|[\"']revision[\"']") == ["migrate.py"]
+    assert having("redirect_stderr") == ["main.py"]

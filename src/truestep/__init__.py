@@ -16,17 +16,17 @@ if TYPE_CHECKING:
     from truestep.engine.engine import Engine
     from truestep.engine.factors import clip_grad_norm_factorized
     from truestep.jobs.launch import compress, finetune, pretrain
-    from truestep.jobs.serving.predictor import load
     from truestep.lowrank.factorize import factorize
     from truestep.runs.reports.curves import plot_training_curves
     from truestep.runs.reports.history import save_training_history
+    from truestep.serving.predictor import load
 
 # Each name is imported when it is first used, so that the command line starts without torch.
 _HOMES = {
     "core.callbacks": ["Callback"],
     "core.errors": ["InputError", "RunError"],
     "jobs.launch": ["compress", "finetune", "pretrain"],
-    "jobs.serving.predictor": ["load"],
+    "serving.predictor": ["load"],
     "lowrank.factorize": ["factorize"],
     "runs.reports.curves": ["plot_training_curves"],
     "runs.reports.history": ["save_training_history"],

@@ -18,7 +18,7 @@ import transformers
 import truestep
 from truestep.cli.main import main
 from truestep.core.yaml_file import read_mapping
-from truestep.jobs.serving.predictor import Predictor
+from truestep.serving.predictor import Predictor
 
 NEEDS_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's own files")
 

@@ -2,15 +2,14 @@ import json
 
 import pytest
 import tiny_text
+from stages import read_first, read_like
 from tiny_text import CHATML, INST, REWRITING
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.data.tokens.chat_template import ChatTemplate
-from truestep.data.tokens.conversation import Conversation
-from truestep.jobs.inputs.encode import encode
-from truestep.jobs.inputs.reading import read_first, read_like
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.readers.conversation import Conversation
+from truestep.readers.settings import ColumnSettings
 
 ROLES = ("system", "user", "assistant", "user", "assistant")
 # The first answer also occurs in what the others say, so a search for it would go wrong.

@@ -5,11 +5,11 @@ import random
 import numpy as np
 import pytest
 import tiny
+from stages import encode
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens
 from truestep.data.tokens.store import ExampleStore
-from truestep.jobs.inputs.encode import encode
 
 
 def text(draw):

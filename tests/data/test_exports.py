@@ -8,12 +8,12 @@ from itertools import pairwise
 
 import pytest
 import tiny
+from stages import read_first, read_like, read_unlabelled
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Schema
-from truestep.data.tokens.words import find_words
-from truestep.jobs.inputs.reading import read_first, read_like, read_unlabelled
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.readers.layouts.words import find_words
+from truestep.readers.settings import ColumnSettings
 from truestep.tasks.table import task_for
 from truestep.tasks.tagging.entities import entities
 
@@ -135,7 +135,7 @@ def read(source, **flags):
 
 def shown(reading):
     task = task_for(reading.schema)
-    return [(" ".join(record.texts), task.shown_target(record)) for record in reading.records]
+    return [(" ".join(record.texts), task.reader.shown_target(record)) for record in reading.records]
 
 
 @pytest.mark.parametrize("name", FILES)

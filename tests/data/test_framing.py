@@ -5,14 +5,14 @@ import random
 import pytest
 import tiny
 import tiny_text
+from stages import encode
 from tokenizers import AddedToken
 
 from truestep.core.examples import Record, Schema
-from truestep.data.tokens.conversation import Conversation, Message
 from truestep.data.tokens.passages import in_windows
 from truestep.data.tokens.tokenise import tokenise
 from truestep.data.tokens.words import tokens_by_word
-from truestep.jobs.inputs.encode import encode
+from truestep.readers.conversation import Conversation, Message
 
 FRAMES = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
 

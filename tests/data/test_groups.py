@@ -7,11 +7,11 @@ from collections import Counter
 
 import plain
 import pytest
+from stages import load_splits
 
 from truestep.core.errors import InputError
 from truestep.data import near_copies as module
 from truestep.data.near_copies import near_copies
-from truestep.jobs.inputs.splits import load_splits
 from truestep.jobs.settings import FinetuneSettings
 
 

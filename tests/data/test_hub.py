@@ -7,13 +7,13 @@ import datasets
 import plain
 import pytest
 import tiny
+from stages import load_splits
 
 import truestep
 from truestep.core.examples import Schema
 from truestep.data.corpus.sequences import load_corpus
 from truestep.data.corpus.settings import CorpusSettings
-from truestep.jobs.inputs.settings import DataSettings
-from truestep.jobs.inputs.splits import load_splits
+from truestep.data.settings import DataSettings
 
 SIZES = {"train": 12, "validation": 6, "test": 5, "extra": 3}
 CARD = """---

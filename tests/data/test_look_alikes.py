@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from stages import read_first
 
 from truestep.core.errors import InputError
-from truestep.jobs.inputs.reading import read_first
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.readers.settings import ColumnSettings
 
 TEXTS = [f"I was charged twice for order {letter}." for letter in "abcdef"]
 CLASSES = ["billing", "shipping"] * 3

@@ -5,14 +5,13 @@ import json
 
 import pytest
 import tiny_text
+from stages import encode, load_splits, read_first, read_unlabelled
 from stock_pairs import turns
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Schema
-from truestep.jobs.inputs.encode import encode
-from truestep.jobs.inputs.reading import read_first, read_unlabelled
-from truestep.jobs.inputs.settings import ColumnSettings, DataSettings
-from truestep.jobs.inputs.splits import load_splits
+from truestep.data.settings import DataSettings
+from truestep.readers.settings import ColumnSettings
 
 EARLIER = ("Hello.", "Hi.", "Where is it?\n\nOrder 7")
 GOOD, BAD = "It left today.", "Find out."

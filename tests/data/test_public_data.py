@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 import pytest
+from stages import load_splits, read_first, read_like
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Schema
-from truestep.data.formats.tables import open_table
-from truestep.jobs.inputs.reading import read_first, read_like
-from truestep.jobs.inputs.settings import ColumnSettings, DataSettings
-from truestep.jobs.inputs.splits import load_splits
+from truestep.data.settings import DataSettings
+from truestep.readers.formats.tables import open_table
+from truestep.readers.settings import ColumnSettings
 
 pytestmark = pytest.mark.skipif("TRUESTEP_DATA" not in os.environ, reason="TRUESTEP_DATA is not set")
 DATA = Path(os.environ.get("TRUESTEP_DATA", ""))

@@ -6,14 +6,14 @@ import random
 import numpy as np
 import pytest
 import tiny
+from stages import read_first, read_like, read_unlabelled
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
-from truestep.data.formats.cells import list_of
-from truestep.data.layouts import labels
-from truestep.jobs.inputs.reading import read_first, read_like, read_unlabelled
-from truestep.jobs.inputs.settings import ColumnSettings
 from truestep.jobs.inspect import inspect
+from truestep.readers.formats.cells import list_of
+from truestep.readers.layouts import labels
+from truestep.readers.settings import ColumnSettings
 
 NO_FLAGS = ColumnSettings()
 

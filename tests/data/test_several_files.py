@@ -4,11 +4,11 @@ import pandas as pd
 import plain
 import pytest
 import yaml
+from stages import load_splits
 
 import truestep
 from truestep.cli.main import parser_for
-from truestep.jobs.inputs.settings import DataSettings
-from truestep.jobs.inputs.splits import load_splits
+from truestep.data.settings import DataSettings
 
 ROWS = sorted(plain.rows(24), key=lambda row: row["label"])
 

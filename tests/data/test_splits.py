@@ -7,12 +7,12 @@ import sys
 from collections import Counter
 
 import pytest
+from stages import load_splits
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.data.holdout import hold_out
-from truestep.jobs.inputs.settings import DataSettings
-from truestep.jobs.inputs.splits import load_splits
+from truestep.data.settings import DataSettings
 
 
 def rows(labels, start=0):

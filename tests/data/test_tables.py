@@ -12,8 +12,8 @@ import pandas
 import pytest
 
 from truestep.core.errors import InputError
-from truestep.data.formats.cells import MAX_CELL, MAX_NESTING
-from truestep.data.formats.tables import open_table
+from truestep.readers.formats.cells import MAX_CELL, MAX_NESTING
+from truestep.readers.formats.tables import open_table
 
 ROWS = [
     ("Where is my parcel, please?", "shipping"),

@@ -9,14 +9,13 @@ import pytest
 import tiny
 import tiny_text
 import transformers
+from stages import encode, read_first, read_unlabelled
 from tokenizers import Regex, pre_tokenizers
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
-from truestep.data.tokens.words import find_words
-from truestep.jobs.inputs.encode import encode
-from truestep.jobs.inputs.reading import read_first, read_unlabelled
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.readers.layouts.words import find_words
+from truestep.readers.settings import ColumnSettings
 from truestep.tasks.table import task_for
 
 SENTENCES = [
@@ -168,7 +167,7 @@ def test_a_saved_byte_level_tokenizer_gives_our_tokens(tmp_path, kind, model, ca
 
     task = task_for(schema, byte_level(kind))
     trained_on = ours(task.tokenizer)
-    task.set_up(None)
+    task.head.set_up(None)
     task.tokenizer.save_pretrained(tmp_path)
     tiny.config(model).save_pretrained(tmp_path)
     stock = transformers.AutoTokenizer.from_pretrained(tmp_path)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import truestep
-from truestep.engine import fast_path
+from truestep.engine.executors import fast_path
 from truestep.models.runner import Runner
 from truestep.runs.checkpoints import Checkpoints
 from truestep.training.checkpointer import DiskCheckpointer

@@ -52,9 +52,9 @@ def update(objective, *, dropout=0.0, packing=True, **hardware):
     engine = truestep.Engine(model, lambda weights: torch.optim.SGD(weights, 1), device="cpu", clip="none", **hardware)
     calls = []
     with runner.installed(), model.bert.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled())):
-        engine.updater.update(
+        engine.updater.start(
             BATCH[engine.strategy.replica :: engine.strategy.replicas], ExampleLoss(runner, objective)
-        )
+        )()
     return engine.whole_model().state_dict(), calls
 
 

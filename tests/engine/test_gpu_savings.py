@@ -15,8 +15,8 @@ import transformers
 from on_gpu import train
 
 import truestep
-from truestep.engine.fast_path import FastPath
-from truestep.engine.update import Updater
+from truestep.engine.executors.fast_path import FastPath
+from truestep.engine.step import Updater
 from truestep.models import norms
 from truestep.models.call import calling
 from truestep.models.vocabulary import LogitTransform, chunked_cross_entropy

@@ -14,13 +14,16 @@ from on_gpu import rows, train
 import truestep
 from truestep.core.examples import Example, Tokens
 from truestep.core.keys import derive
-from truestep.engine import fast_path, recording, update
-from truestep.engine.captured import CapturedPasses
-from truestep.engine.graphs import GraphPool
+from truestep.engine.executors import recording
+from truestep.engine.executors.captured import CapturedPasses
+from truestep.engine.executors.fast_path import fast_path
+from truestep.engine.executors.pool import GraphPool
+from truestep.engine.recovery import Recovery
+from truestep.engine.step import Updater
 from truestep.models.layout import Layout
 from truestep.models.packed import fused
 from truestep.models.packed.sizes import size_for
-from truestep.tasks.classification import Classification
+from truestep.tasks.classification import ClassLoss
 
 
 @pytest.fixture
@@ -135,9 +138,9 @@ def test_the_device_skips_an_update_that_is_not_finite_as_the_host_would(recorde
 
 @pytest.mark.gpu
 def test_a_result_is_read_one_update_later_unless_a_callback_wants_it(recorded, monkeypatch):
-    start, events = update.Updater.start, []
-    monkeypatch.setattr(update.Updater, "start", lambda *a: (events.append(f"start {a[0].steps + 1}"), start(*a))[1])
-    monkeypatch.setattr(update.Updater, "fail_if_diverged", lambda _, step, **__: events.append(f"read {step}"))
+    start, events = Updater.start, []
+    monkeypatch.setattr(Updater, "start", lambda *a: (events.append(f"start {a[0].steps + 1}"), start(*a))[1])
+    monkeypatch.setattr(Recovery, "fail_if_diverged", lambda _, step, **__: events.append(f"read {step}"))
     train()
     assert events[:8] == ["start 1", "start 2", "read 1", "start 3", "read 2", "start 4", "read 3", "read 4"]
 
@@ -151,8 +154,8 @@ def test_a_result_is_read_one_update_later_unless_a_callback_wants_it(recorded, 
 def test_an_encoder_with_dropout_replays_with_no_wait_and_few_launches(has_triton, recorded, simulated, monkeypatch):
     if not has_triton:
         monkeypatch.setattr(fused, "_triton", lambda *_: None)
-    start, meters = update.Updater.start, []
-    monkeypatch.setattr(update.Updater, "start", lambda *a: (start(*a), meters.append(simulated.read_meter()))[0])
+    start, meters = Updater.start, []
+    monkeypatch.setattr(Updater, "start", lambda *a: (start(*a), meters.append(simulated.read_meter()))[0])
     data = [{"input_ids": list(range(5, 40)), "labels": 1}]
     run = train("distilbert", data=data, precision="bf16", lr=0, epochs=6)
     assert [meter.waits for meter in meters[1:]] == [[]] * 5
@@ -227,8 +230,8 @@ def test_a_right_step_is_recorded_and_passes_its_proof_in_bf16(kind, recorded):
 
 @pytest.mark.gpu
 def test_a_loss_that_reads_a_tensor_is_found_before_any_capture(recorded, monkeypatch):
-    losses = Classification.losses
-    monkeypatch.setattr(Classification, "losses", lambda *args: losses(*args) * bool(args[1].isfinite().all()))
+    losses = ClassLoss.losses
+    monkeypatch.setattr(ClassLoss, "losses", lambda *args: losses(*args) * bool(args[1].isfinite().all()))
     assert "called a synchronizing CUDA operation" in train()[3]["fallback"]
 
 

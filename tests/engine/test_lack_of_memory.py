@@ -13,8 +13,8 @@ from on_gpu import rows, train
 from simulator.native import memory
 
 import truestep
-from truestep.engine import fast_path
-from truestep.engine.update import Updater
+from truestep.engine.executors import fast_path
+from truestep.engine.step import Updater
 from truestep.models.runner import Runner
 from truestep.runs.checkpoints import Checkpoints
 
@@ -103,7 +103,7 @@ def test_each_allocation_may_fail(name, simulated, monkeypatch, pytestconfig):
 
 
 def test_a_half_copys_gradient_is_not_added_twice(simulated, monkeypatch):
-    from truestep.engine import half_weights
+    from truestep.engine.executors import half_weights
 
     settings = SETTINGS | RUNS["eager"]
     expected, pass_on, calls = train(**settings), half_weights._pass_on, iter(range(10**6))

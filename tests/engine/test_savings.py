@@ -1,5 +1,7 @@
 """Shared prefixes and unused embedding rows leave the update as it is."""
 
+from unittest import mock
+
 import families
 import numpy as np
 import plain
@@ -15,7 +17,7 @@ from truestep.engine import used_rows
 from truestep.models.layout import Layout
 from truestep.models.packed import prefixes
 from truestep.models.packed.runner import PackedRunner
-from truestep.training import bf16
+from truestep.training import allocator
 
 
 def alike(labels=lambda ids: ids):
@@ -138,14 +140,12 @@ def test_a_caller_sees_the_whole_table_and_may_change_it(most_used, monkeypatch)
     torch.testing.assert_close(train(), expected, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.sample("True-auto", "True-fp32")
-@pytest.mark.parametrize(
-    ("has_them", "precision", "says"), [(True, "auto", True), (False, "auto", False), (True, "fp32", False)]
-)
-def test_a_long_run_says_what_bf16_would_gain(has_them, precision, says, saved_model, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(bf16, "_LONG_RUN", 1)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_them})
-    monkeypatch.setattr(bf16, "_seconds_for_a_product", {torch.float32: 3.0, torch.bfloat16: 1.0}.get)
-    result = truestep.finetune(model=saved_model(), train=rare_words(8), steps=1, precision=precision, out=tmp_path)
-    assert ("would be about 2.0 times as fast" in capsys.readouterr().err) == says
-    assert result.details["hardware"]["precision"] == "fp32"
+def test_the_allocator_is_tuned_for_the_command_and_not_for_a_program(saved_model, command, tmp_path, monkeypatch):
+    libc = mock.Mock()
+    monkeypatch.setattr(allocator, "ctypes", mock.Mock(CDLL=lambda _: libc))
+    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", ""))
+    rows = plain.write_csv(tmp_path / "rows.csv", plain.rows())
+    truestep.finetune(model=saved_model(), train=rows, steps=1, out=tmp_path / "program")
+    assert not libc.mallopt.called
+    command("finetune", "--model", saved_model(), "--train", rows, "--steps", 1, "--out", tmp_path / "command")
+    assert libc.mallopt.called

@@ -14,10 +14,12 @@ from safetensors.torch import load_file, save_file
 
 import truestep
 from truestep.core.errors import InputError, RunError
-from truestep.jobs import bench, shrink
-from truestep.jobs.export import export
-from truestep.jobs.settings import BenchSettings, CompressSettings
+from truestep.jobs import shrink
+from truestep.jobs.settings import CompressSettings
 from truestep.models.compressed import WEIGHTS
+from truestep.serving.bench import bench
+from truestep.serving.export import export
+from truestep.serving.settings import BenchSettings
 
 IDS = torch.randint(5, 100, (2, 50), generator=torch.Generator().manual_seed(0))
 ROWS = [row | {"text": row["text"] * (1 + index % 4)} for index, row in enumerate(plain.rows(12))]

@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 import truestep
 from truestep.core.errors import InputError
 from truestep.jobs import shrink
-from truestep.jobs.evaluate import evaluate
-from truestep.jobs.inputs.settings import ColumnSettings
 from truestep.jobs.inspect import inspect
 from truestep.models.compressed import WEIGHTS
+from truestep.readers.settings import ColumnSettings
+from truestep.serving.evaluate import evaluate
 
 
 def sentences(count=24):

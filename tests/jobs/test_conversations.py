@@ -13,15 +13,17 @@ import tiny
 import tiny_text
 import torch
 import transformers
+from stages import encode, read_first
 from stock_language import CAUSAL, IGNORED, ONE_SGD_STEP, assert_stock_update, chat_model, stock_loss
 from transformers.utils import chat_template_utils
 
 import truestep
 from truestep.core.examples import Schema
-from truestep.jobs.inputs.encode import encode
-from truestep.jobs.inputs.reading import read_first
-from truestep.jobs.inputs.settings import ColumnSettings
-from truestep.tasks.chat import Chat
+from truestep.core.weights import frozen_checksum
+from truestep.jobs.finetune import plan_finetune
+from truestep.jobs.settings import FinetuneSettings
+from truestep.readers.settings import ColumnSettings
+from truestep.tasks.chat import ChatHead
 
 CASES = Path(__file__).parents[1] / "chat_cases"
 TOOLS = json.dumps(json.loads((CASES / "tool-calls.jsonl").read_text().splitlines()[0])["tools"])
@@ -209,18 +211,26 @@ def test_lora_teaches_a_base_model_to_stop_and_its_adapter_opens_in_peft(tied, c
     torch.testing.assert_close(adapted(**ids).logits, model.model(**ids).logits, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.sample("False")
-@pytest.mark.parametrize("began_with_rows", [True, False])
-def test_a_lora_run_resumes_with_the_rows_that_it_began_with(began_with_rows, monkeypatch, capsys):
+def test_rows_that_the_first_release_kept_frozen_train_from_its_checkpoint_on(monkeypatch, capsys):
     pytest.importorskip("peft")
     settings = {"model": base_model(True)[0], "train": ROWS, "lora_rank": 2, "steps": 2, "holdout": 0, "out": "run"}
     with monkeypatch.context() as earlier:
-        if not began_with_rows:
-            earlier.setattr(Chat, "untrained_tokens", lambda self, model: [])
+        earlier.setattr(ChatHead, "untrained_tokens", lambda self, model: [])
+        frozen = frozen_checksum(plan_finetune(FinetuneSettings(**settings)).model)
         truestep.finetune(**settings, stop_after=1)
+    manifest = json.loads(Path("run/run.json").read_text())
+    del manifest["revision"]
+    manifest["contents"]["model's frozen weights"] = frozen
+    manifest["settings"] = {
+        name: value
+        for name, value in manifest["settings"].items()
+        if name not in ("group", "exact_labels", "new_classes")
+    }
+    Path("run/run.json").write_text(json.dumps(manifest))
     result = truestep.finetune(**settings, resume=True)
-    assert bool(CAUSAL.from_pretrained(result.model).lm_head.weight[4].any()) == began_with_rows
-    assert ("frozen, and goes on so" in capsys.readouterr().err) != began_with_rows
+    assert CAUSAL.from_pretrained(result.model).lm_head.weight[4].any()
+    said = capsys.readouterr().err
+    assert "an earlier release began" in said and "Resuming from step 1" in said
 
 
 @pytest.mark.sample("bert-TokenClassification")

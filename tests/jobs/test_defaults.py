@@ -14,12 +14,13 @@ import yaml
 
 import truestep
 from truestep.core.examples import Schema
-from truestep.jobs import finetune, head
+from truestep.jobs import head
 from truestep.jobs.defaults import choose_defaults
-from truestep.jobs.schedules import derive_schedule, schedule_for
+from truestep.jobs.job import open_job
+from truestep.jobs.prepared import prepare
 from truestep.jobs.settings import FinetuneSettings
-from truestep.models.loading import Pretrained
 from truestep.runs.config import derived_in
+from truestep.tasks.parts.schedule import Given, Schedule
 from truestep.tasks.table import task_for
 
 STORED = Path(__file__).parents[1] / "stored/format-1-stopped"
@@ -34,7 +35,7 @@ def recorded(run):
 
 def defaults(**given):
     settings = FinetuneSettings.parse({"device": "cpu", **given})
-    return choose_defaults(settings, finetune.prepare(settings, Pretrained(settings.model)))
+    return choose_defaults(settings, prepare(open_job(settings)))
 
 
 @pytest.fixture
@@ -50,11 +51,15 @@ def test_a_file_like_mrpc_and_a_model_as_wide_as_distilbert_get_the_first_releas
     assert defaults(model=model, train=rows) == FIRST_RELEASE
 
 
+def usual(rows, width, batch_size=None):
+    return Schedule().choose(Given(batch_size=batch_size), rows, SimpleNamespace(hidden_size=width))
+
+
 def test_more_rows_never_get_more_epochs_nor_a_wider_model_a_higher_rate():
     for batch_size in (8, 32):
-        epochs = [schedule_for(rows, 768, batch_size)["epochs"] for rows in range(1, 9000, 7)]
+        epochs = [usual(rows, 768, batch_size)["epochs"] for rows in range(1, 9000, 7)]
         assert (epochs, epochs[0], epochs[-1]) == (sorted(epochs, reverse=True), 8, 3)
-    assert [schedule_for(100, width)["lr"] for width in (16, 128, 384, 768, 4096)] == [3e-4, 3e-4, 1e-4, 5e-5, 5e-5]
+    assert [usual(100, width)["lr"] for width in (16, 128, 384, 768, 4096)] == [3e-4, 3e-4, 1e-4, 5e-5, 5e-5]
 
 
 @pytest.mark.parametrize(
@@ -96,10 +101,8 @@ def test_the_choices_for_a_small_file(kind, rows, given, differences, saved_mode
     ],
 )
 def test_each_task_s_epochs_batch_size_and_rate(task, rows, config, given, expected):
-    settings = FinetuneSettings(model="any", train="any", **given)
-    assert (
-        tuple(derive_schedule(settings, task_for(Schema(task)), rows, SimpleNamespace(**config)).values()) == expected
-    )
+    chosen = task_for(Schema(task)).schedule.choose(Given(**given), rows, SimpleNamespace(**config))
+    assert tuple(chosen.values()) == expected
 
 
 def test_a_small_file_of_chats_gets_enough_updates_and_says_so(tmp_path, monkeypatch, command):
@@ -116,7 +119,7 @@ def test_they_are_printed_and_recorded_and_a_resume_takes_them_from_the_record(f
     assert derived_in(Path("calm/config.yaml")) == {*SMALL, "metric", "max_length"} - {"epochs"}
 
     command(*flags, "--out", "run", "--epochs", 2, "--stop-after", 1)
-    monkeypatch.setattr("truestep.jobs.schedules._SMALL_BATCH_SIZE", 4)
+    monkeypatch.setattr("truestep.tasks.parts.schedule._SMALL_BATCH_SIZE", 4)
     monkeypatch.setattr(head, "fit_probe", None)
     assert command(*flags, "--out", "run", "--epochs", 2, "--resume")[0] == 0
     torch.testing.assert_close(plain.weights("run"), plain.weights("calm"), rtol=0, atol=0)

@@ -8,13 +8,13 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import truestep
 from truestep.core.errors import InputError, RunError
-from truestep.jobs import export as job
-from truestep.jobs.bench import bench
-from truestep.jobs.export import export
-from truestep.jobs.settings import BenchSettings
 from truestep.models.generation import generate
 from truestep.models.saving import save_model
 from truestep.models.settings import GenerationSettings
+from truestep.serving import export as job
+from truestep.serving.bench import bench
+from truestep.serving.export import export
+from truestep.serving.settings import BenchSettings
 
 TEXTS = ["my card was charged twice", "no", "the film was not very good and the story was awful " * 3]
 

@@ -60,7 +60,7 @@ def test_masked_pretraining_takes_the_stock_update(kind, tied):
     result = truestep.pretrain(model=start, train=texts, max_length=16, dropout=0, micro_batch_size=5, **ONE_SGD_STEP)
     schema, tokenizer, rows = Schema("masked", max_length=16), tiny.tokenizer(kind), []
     for example in read_corpus(Documents([texts]), schema, tokenizer, causal=schema.task == "causal"):
-        ids, _, read = task_for(schema, tokenizer).prepare(example, 0, 0).sequences[0]
+        ids, _, read = task_for(schema, tokenizer).objective.prepare(example, 0, 0).sequences[0]
         rows.append((ids, [token if at in read else IGNORED for at, token in enumerate(example.sequences[0].ids)]))
     assert_stock_update(MASKED, start, result, rows)
 

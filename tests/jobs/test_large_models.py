@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 
 import truestep
 from truestep.cli.main import main
-from truestep.jobs.evaluate import evaluate
-from truestep.jobs.inputs.settings import ColumnSettings
 from truestep.models import quantized, saving, slabs
+from truestep.readers.settings import ColumnSettings
+from truestep.serving.evaluate import evaluate
 from truestep.training import memory
 from truestep.training.run import Run
 

@@ -15,7 +15,7 @@ import transformers
 from stock_pairs import CAUSAL, SCORER, SGD, error_after, loss_of, pairs, reward, rewards, save_start, turns
 
 import truestep
-from truestep.engine import fast_path
+from truestep.engine.executors import fast_path
 from truestep.models import vocabulary
 from truestep.training.reference import Referenced
 

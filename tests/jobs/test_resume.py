@@ -14,7 +14,8 @@ import torch
 
 import truestep
 from truestep.runs import checkpoints
-from truestep.runs.folder import REVISION, RunFolder
+from truestep.runs.folder import RunFolder
+from truestep.runs.migrate import REVISION
 from truestep.runs.settings import RunSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")

@@ -13,11 +13,11 @@ import tiny
 import tiny_pairs
 import transformers
 from scipy.stats import binomtest
+from stages import load_splits
 
 import truestep
 from truestep.core.examples import Record
 from truestep.data.digests import row_digests
-from truestep.jobs.inputs.splits import load_splits
 from truestep.jobs.seen import inherited
 from truestep.jobs.settings import FinetuneSettings
 

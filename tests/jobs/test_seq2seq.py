@@ -14,11 +14,11 @@ import tiny_pairs
 import torch
 import transformers
 from rouge_score.rouge_scorer import RougeScorer
+from stages import read_first
 
 import truestep
 from truestep.core.examples import Schema
-from truestep.jobs.inputs.reading import read_first
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.readers.settings import ColumnSettings
 
 ROWS, HELD = tiny_pairs.rows(), tiny_pairs.rows(5, seed=1)
 ONE_STEP = plain.SGD | {"holdout": 0, "steps": 1, "device": "cpu"}

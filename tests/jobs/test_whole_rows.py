@@ -13,12 +13,12 @@ import tiny_pairs
 import tiny_text
 import torch
 import transformers
+from stages import read_first, read_like
 
 import truestep
 from truestep.core.examples import Schema
-from truestep.jobs.inputs.reading import read_first, read_like
-from truestep.jobs.inputs.settings import ColumnSettings, LabelSettings
 from truestep.models.loading import Pretrained
+from truestep.readers.settings import ColumnSettings, LabelSettings
 
 CAUSAL, CLASSIFIER = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
 ONE_STEP = plain.SGD | {"steps": 1, "holdout": 0, "device": "cpu", "out": "run"}

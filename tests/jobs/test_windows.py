@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 import truestep
 from truestep.data.tokens.tokenise import tokenise, tokenise_in_windows
-from truestep.engine import fast_path
+from truestep.engine.executors import fast_path
 from truestep.jobs import head
 
 LENGTH = 8

@@ -18,7 +18,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import truestep
 from truestep.core.precision import Precision
-from truestep.engine import fast_path
+from truestep.engine.executors import fast_path
 from truestep.models.compiler import BlockCompiler
 from truestep.models.conversion.window import window_for
 

@@ -4,11 +4,11 @@ import pytest
 import tiny
 import tiny_pairs
 import torch
+from stages import encode
 
 from truestep.core.examples import Record, Schema
 from truestep.core.forward import Request
 from truestep.engine.example_loss import ExampleLoss
-from truestep.jobs.inputs.encode import encode
 from truestep.models.choose import choose_runner, draws_own_masks
 
 ROWS = tiny_pairs.rows()

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from truestep.core import matmul
 from truestep.core.examples import Example, Tokens
 from truestep.core.forward import Request
+from truestep.models import onednn as matmul
 from truestep.models import vocabulary
 from truestep.models.call import calling
 from truestep.models.choose import choose_runner
-from truestep.models.packed import attention, fused, linear
+from truestep.models.onednn import linear
+from truestep.models.packed import attention, fused
 from truestep.models.packed.band import Pattern
 
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ from parallel.layouts import LAYOUTS, Outcome, check, run_job
 import truestep
 from truestep.models import mapped
 from truestep.models.loading import Pretrained
-from truestep.tasks.table import task_class
+from truestep.tasks.table import task_named
 
 TENSOR = {"processes": 2, "tensor_parallel": 2}
 WITH_TENSOR = {
@@ -116,7 +116,7 @@ def test_a_model_that_is_to_be_sharded_lies_in_files(tmp_path, monkeypatch, from
     monkeypatch.setattr(mapped, "_SMALL", 1)
     tiny.model("mixtral", transformers.AutoModelForCausalLM, num_key_value_heads=2).bfloat16().save_pretrained(tmp_path)
     tiny.tokenizer("llama").save_pretrained(tmp_path)
-    pretrained, head = Pretrained(tmp_path), task_class("causal").head
+    pretrained, head = Pretrained(tmp_path), task_named("causal").head
     expected = pretrained.load(head, from_scratch=from_scratch).model.state_dict()
     pretrained.is_sharded = True
     model = pretrained.load(head, from_scratch=from_scratch).model

@@ -6,9 +6,10 @@ import pytest
 import yaml
 
 from truestep.core.errors import InputError
+from truestep.core.examples import Usage
 from truestep.jobs.report import report
 from truestep.jobs.settings import FinetuneSettings
-from truestep.runs.reports.card import Usage, write_model_card
+from truestep.runs.reports.card import write_model_card
 from truestep.runs.reports.report import write_report
 
 pytestmark = pytest.mark.usefixtures("with_curves")

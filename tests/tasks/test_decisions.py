@@ -20,7 +20,9 @@ TAGS = ("O", "B-x", "I-x")
 
 def judged(name, labels, logits, targets):
     task = task_for(Schema(name, labels=labels if isinstance(labels, tuple) else tuple(map(str, range(labels)))))
-    return task, [task.outcome(np.atleast_2d(rows), target) for rows, target in zip(logits, targets, strict=True)]
+    return task, [
+        task.scorer.outcome(np.atleast_2d(rows), target) for rows, target in zip(logits, targets, strict=True)
+    ]
 
 
 def sets(flags):
@@ -69,7 +71,7 @@ def test_macro_f1_gives_a_cut_to_each_label_with_enough_rows():
 def test_accuracy_has_wilson_s_interval_and_no_interval_is_a_point(right):
     true = np.arange(77) % 2
     task, outcomes = judged("classification", 2, np.eye(2)[np.where(np.arange(77) < right, true, 1 - true)], true)
-    found = intervals(task, outcomes, task.metrics(outcomes, 0))
+    found = intervals(task.scorer, outcomes, task.scorer.metrics(outcomes, 0))
     assert found["accuracy"] == pytest.approx(stats.binomtest(right, 77).proportion_ci(method="wilson"), abs=1e-6)
     assert ("f1_macro" in found) == (right == 50)
 
@@ -77,9 +79,9 @@ def test_accuracy_has_wilson_s_interval_and_no_interval_is_a_point(right):
 def test_the_bootstrap_is_seeded_and_agrees_with_fisher_s_interval():
     true, noise = np.random.default_rng(0).normal(size=(2, 300))
     task, outcomes = judged("regression", 0, true + noise, true)
-    found = intervals(task, outcomes, task.metrics(outcomes, 0))
+    found = intervals(task.scorer, outcomes, task.scorer.metrics(outcomes, 0))
     assert found["pearson"] == pytest.approx(stats.pearsonr(true + noise, true).confidence_interval(), abs=0.015)
-    assert found == intervals(task, outcomes, task.metrics(outcomes, 0))
+    assert found == intervals(task.scorer, outcomes, task.scorer.metrics(outcomes, 0))
 
 
 @pytest.mark.parametrize("name", ["classification", "multilabel", "regression", "multiple-choice", "tokens"])
@@ -89,7 +91,9 @@ def test_a_resample_scores_as_those_rows_would(name):
     special = {"multilabel": sets(rng.random((40, 3)) < 0.4), "tokens": rng.integers(3, size=(40, 6))}
     task, outcomes = judged(name, TAGS, rng.normal(size=(40, *shape)), special.get(name, rng.integers(3, size=40)))
     rows = rng.integers(40, size=40)
-    assert task.scorer(outcomes)(rows) == pytest.approx(task.metrics([outcomes[row] for row in rows], 0))
+    assert task.scorer.resampler(outcomes)(rows) == pytest.approx(
+        task.scorer.metrics([outcomes[row] for row in rows], 0)
+    )
 
 
 def test_calibration_and_coverage():
@@ -97,7 +101,7 @@ def test_calibration_and_coverage():
     logits = 2 * rng.normal(size=(300, 4))
     true = (logits + rng.gumbel(size=logits.shape)).argmax(1)
     task, outcomes = judged("classification", 4, logits, true)
-    analysis, right = task.analysis(outcomes), logits.argmax(1) == true
+    analysis, right = task.scorer.analysis(outcomes), logits.argmax(1) == true
     confidence = np.exp(logits).max(1) / np.exp(logits).sum(1)
     bins = [[one[name] for one in analysis["calibration"]["bins"]] for name in ("accuracy", "confidence")]
     np.testing.assert_allclose(bins, calibration.calibration_curve(right, confidence, n_bins=10))
@@ -112,9 +116,11 @@ def test_a_multilabel_row_has_one_confidence():
     logits = np.array([[5.5, 0.8, -3.0]])
     task, outcomes = judged("multilabel", 3, logits, [(1,)])
     closest = 1 / (1 + np.exp(-0.8))
-    assert task.analysis(outcomes)["mistakes"][0]["confidence"] == pytest.approx(closest)
-    assert task.prediction(logits, Record(())).confidence == pytest.approx(closest)
-    assert task.review(outcomes[0], Record(())).columns["label_probability"] == pytest.approx(1 / (1 + np.exp(5.5)))
+    assert task.scorer.analysis(outcomes)["mistakes"][0]["confidence"] == pytest.approx(closest)
+    assert task.predictor.prediction(logits, Record(())).confidence == pytest.approx(closest)
+    assert task.scorer.review(outcomes[0], Record(())).columns["label_probability"] == pytest.approx(
+        1 / (1 + np.exp(5.5))
+    )
 
 
 @pytest.mark.parametrize(("name", "target"), [("classification", 7), ("multilabel", (7, 9))])
@@ -126,7 +132,7 @@ def test_an_outcome_does_not_grow_with_the_classes(name, target):
 
 def warning(*arguments):
     task, outcomes = judged(*arguments)
-    return task.shortcoming(outcomes) or ""
+    return task.scorer.shortcoming(outcomes) or ""
 
 
 def test_a_model_that_has_learnt_nothing_is_told_from_one_that_has():

@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from parallel.layouts import LAYOUTS, run_job
+from stages import read_first
 
 import truestep
 from truestep.core.errors import InputError
-from truestep.jobs.evaluate import evaluate
-from truestep.jobs.inputs.reading import read_first
-from truestep.jobs.inputs.settings import ColumnSettings
+from truestep.readers.settings import ColumnSettings
+from truestep.serving.evaluate import evaluate
 from truestep.tasks.embedding import retrieval
 from truestep.tasks.embedding.pooling import Pooling
 from truestep.tasks.embedding.retrieval import Embedded, Pair, rank

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from truestep.core.examples import Record, Schema
+from truestep.tasks.table import task_for
 from truestep.tasks.tagging.entities import Entity, entities
-from truestep.tasks.tagging.task import Tagging
 
 LABELS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
-TASK = Tagging(Schema("tokens", labels=LABELS))
+TASK = task_for(Schema("tokens", labels=LABELS))
 
 
 def scores(tags):
@@ -52,10 +52,12 @@ def test_irregular_tags(tags, expected):
 
 def test_an_entity_counts_only_if_its_type_and_both_ends_are_right():
     pairs = [("B-PER I-PER O B-LOC", "B-PER O O I-LOC"), ("I-LOC B-PER O", "B-LOC B-LOC B-PER")]
-    outcomes = [TASK.outcome(scores(found), np.array([*map(LABELS.index, true.split())])) for true, found in pairs]
+    outcomes = [
+        TASK.scorer.outcome(scores(found), np.array([*map(LABELS.index, true.split())])) for true, found in pairs
+    ]
     expected = {"precision": 2 / 5, "recall": 2 / 4, "f1": 4 / 9, "accuracy": 2 / 7}
-    assert TASK.metrics(outcomes, 0.0) == pytest.approx(expected)
-    assert TASK.analysis(outcomes)["classes"] == [
+    assert TASK.scorer.metrics(outcomes, 0.0) == pytest.approx(expected)
+    assert TASK.scorer.analysis(outcomes)["classes"] == [
         {"label": "LOC", "precision": 2 / 3, "recall": 1.0, "f1": 0.8, "support": 2},
         {"label": "PER", "precision": 0.0, "recall": 0.0, "f1": 0.0, "support": 2},
     ]
@@ -63,8 +65,8 @@ def test_an_entity_counts_only_if_its_type_and_both_ends_are_right():
 
 def test_predictions_as_tags_and_as_spans():
     text, found = "Ada  King, Bonn", scores("B-PER I-PER O B-LOC")
-    assert TASK.prediction(found, Record(())).value == "B-PER I-PER O B-LOC"
-    assert TASK.spans(found, text, [(0, 3), (5, 9), (9, 10), (11, 15)]) == [
+    assert TASK.predictor.prediction(found, Record(())).value == "B-PER I-PER O B-LOC"
+    assert TASK.predictor.prediction(found, Record((), source=text)).value == [
         {"label": "PER", "text": "Ada  King", "start": 0, "end": 9, "confidence": pytest.approx(0.6)},
         {"label": "LOC", "text": "Bonn", "start": 11, "end": 15, "confidence": pytest.approx(0.6)},
     ]

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import tiny
 
-from truestep.core.examples import Example, Schema, Tokens
-from truestep.tasks.masked import MaskedLanguageModel
+from truestep.core.examples import Example, Tokens
+from truestep.tasks.masked import MaskedLoss
 
 TOKENIZER, MASK = tiny.tokenizer(), 4  # All the special tokens come before the mask.
 
 
 def masked(ids, row=0, seed=0, step=0, rate=0.15):
-    task = MaskedLanguageModel(Schema("masked"), TOKENIZER, rate)
+    task = MaskedLoss(rate, tokenizer=TOKENIZER)
     example = task.prepare(Example(row, (Tokens(np.array(ids)),), None), seed, step)
     return example.sequences[0].ids, example.sequences[0].read, example.target
 

@@ -8,7 +8,7 @@ from torch.distributions import Bernoulli, Categorical, kl_divergence
 
 from truestep.core.examples import Example, Schema, Tokens
 from truestep.core.forward import Outputs, Request
-from truestep.tasks.methods import with_methods
+from truestep.tasks.methods import method_for
 from truestep.tasks.settings import MethodSettings
 from truestep.tasks.table import task_for
 
@@ -59,7 +59,8 @@ def test_loss_and_gradient(task, method):
 
     sizes = CHOICES if task == "multiple-choice" else [1, 1, 1]
     examples = [Example(row, (ONE,) * sizes[row], target) for row, target in enumerate(targets)]
-    objective = with_methods(task_for(Schema(task, labels=tuple("abcd"))), settings, None)
+    parts = task_for(Schema(task, labels=tuple("abcd")))
+    objective = method_for(parts.objective, parts.divergence, settings)
     counts = objective.counts(examples)
     assert objective.request == Request(passes=2, noise=0.01 if method == "r3f" else 0)
     batch = {name: torch.as_tensor(values) for name, values in objective.collate(examples).items()}

@@ -14,17 +14,17 @@ import torch
 import torch.nn.functional as F
 import transformers
 from parallel.layouts import LAYOUTS, run_job
+from stages import load_splits, read_first
 
 import truestep
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
-from truestep.data.layouts.squad import Answer
-from truestep.jobs.evaluate import evaluate
-from truestep.jobs.inputs.reading import read_first
-from truestep.jobs.inputs.settings import ColumnSettings, DataSettings
-from truestep.jobs.inputs.splits import load_splits
+from truestep.data.settings import DataSettings
+from truestep.readers.layouts.squad import Answer
+from truestep.readers.settings import ColumnSettings
+from truestep.serving.evaluate import evaluate
 from truestep.tasks.qa.answer_spans import best_span, squad_scores
-from truestep.tasks.qa.task import QuestionAnswering
+from truestep.tasks.table import task_for
 
 LENGTH = 24
 SETTINGS = {**plain.SGD, "holdout": 0, "device": "cpu", "epochs": 1, "dropout": 0, "max_length": LENGTH}
@@ -129,8 +129,8 @@ def test_so_is_one_on_two_processes(pool, model_with_head, tmp_path, layout):
 
 
 def encoded(rows, length=LENGTH):
-    task = QuestionAnswering(Schema("qa", max_length=length), tiny.tokenizer())
-    return task, [example for example, _ in task.encode(read_first(rows, ColumnSettings()).records)]
+    task = task_for(Schema("qa", max_length=length), tiny.tokenizer())
+    return task.objective, list(task.encoder(read_first(rows, ColumnSettings()).records).examples)
 
 
 def test_the_zeros_that_fill_up_a_recorded_step_add_nothing():

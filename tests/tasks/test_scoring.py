@@ -12,10 +12,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 def scored(task, labels, scores, targets):
     task = task_for(Schema(task, labels=tuple(map(str, range(labels)))))
-    outcomes = [task.outcome(rows, target) for rows, target in zip(scores, targets, strict=True)]
-    metrics = task.metrics(outcomes, 0.0)
-    assert tuple(metrics) == task.metric_names
-    return metrics, task.analysis(outcomes)
+    outcomes = [task.scorer.outcome(rows, target) for rows, target in zip(scores, targets, strict=True)]
+    metrics = task.scorer.metrics(outcomes, 0.0)
+    assert tuple(metrics) == task.scorer.names
+    return metrics, task.scorer.analysis(outcomes)
 
 
 def of_classes(true, predicted):

@@ -10,9 +10,9 @@ from torch.utils.data import default_collate
 
 from truestep.api.supervised import LABEL_KEYS, Supervised
 from truestep.core.errors import InputError
+from truestep.core.examples import IGNORED
 from truestep.engine.loader import Collate
 from truestep.engine.tensors import pad_alike
-from truestep.tasks.task import IGNORED
 
 
 def choose_collate(model: nn.Module, given: Collate | None, tokenizer: Any, max_length: int | None) -> Collate:

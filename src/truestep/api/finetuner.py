@@ -116,7 +116,7 @@ class Finetuner(ABC):
         )
         self._loader = _EvaluationLoader(dataset, self._collate, size, self.engine)
         try:
-            with self.engine.updater.evaluating():
+            with self.engine.inference.evaluating():
                 return {name: float(value) for name, value in self.metrics_provider(self.model, self._loader).items()}
         finally:
             self._loader = None

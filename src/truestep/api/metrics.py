@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.core.examples import IGNORED
 from truestep.tasks.scores.metrics import class_metrics, label_set_metrics, value_metrics
-from truestep.tasks.task import IGNORED
 
 
 def metrics_of(predictions: NDArray[Any], labels: NDArray[Any]) -> dict[str, float]:

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from truestep.api.supervised import Output, Supervised, label_key
 from truestep.core.errors import InputError
-from truestep.core.examples import Example, Tokens
+from truestep.core.examples import IGNORED, Example, Tokens
 from truestep.core.patching import in_mode
 from truestep.models.runner import Runner
 from truestep.tasks.table import stock_schema, task_for
-from truestep.tasks.task import IGNORED, Task
+from truestep.tasks.task import Task
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 
 
 def stock_task(model: Any, tokenizer: Any, batch: Any, supervised: Supervised) -> Task | None:
-    """The task whose loss is the one that this model would compute for such batches; None if we know of none."""
+    """Find the task whose loss is the one that this model would compute for such batches, if there is one."""
     if not type(model).__module__.startswith("transformers.models.") or not _has_plain_inputs(batch, supervised):
         return None
     labels = supervised.labels(batch)
@@ -28,17 +28,18 @@ def stock_task(model: Any, tokenizer: Any, batch: Any, supervised: Supervised) -
 
 
 def unpadded(batch: Mapping[str, Tensor], rows: Sequence[int], task: Task) -> list[Example]:
-    """A row that the stock loss leaves out is left out."""
+    """Turn a padded batch into examples, without the rows that the stock loss leaves out."""
     labels = batch[label_key(batch) or ""].cpu().numpy()
+    assert task.stock
     examples = (
-        task.from_stock(row, tokens, own if task.head.pooled else own[real])
+        task.stock.example(row, tokens, own if task.head.pooled else own[real])
         for row, (tokens, real), own in zip(rows, _sequences(batch), labels, strict=True)
     )
     return [example for example in examples if example is not None]
 
 
 def _sequences(batch: Mapping[str, Tensor]) -> Iterator[tuple[Tokens, np.ndarray]]:
-    """Each row's real tokens, and where they stand in it."""
+    """Yield each row's real tokens, and where they stand in it."""
     ids = batch["input_ids"].cpu().numpy()
     mask = batch["attention_mask"].cpu().numpy() != 0 if "attention_mask" in batch else np.ones(ids.shape, dtype=bool)
     types = batch["token_type_ids"].cpu().numpy() if "token_type_ids" in batch else None
@@ -65,7 +66,7 @@ class Unpadding(Supervised):
             return Output(logits, None)
         targets = labels.squeeze(1) if labels.shape[1:] == (1,) else labels
         counted = (targets != IGNORED).sum() if targets.ndim == 1 and not targets.is_floating_point() else len(targets)
-        return Output(logits, self.task.losses(logits, targets).sum() / counted)
+        return Output(logits, self.task.objective.losses(logits, targets).sum() / counted)
 
 
 def _has_plain_inputs(batch: Any, supervised: Supervised) -> bool:

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep.core.errors import InputError
+from truestep.core.examples import IGNORED
 from truestep.core.messages import say
 from truestep.engine.tensors import count_rows
 from truestep.tasks.language import predicts_next_token
-from truestep.tasks.task import IGNORED
 
 LABEL_KEYS = ("labels", "label", "label_ids", "targets", "target", "y")
 

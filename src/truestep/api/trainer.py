@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -16,27 +17,30 @@ from truestep.api.supervised import Supervised
 from truestep.core.callbacks import Callback
 from truestep.core.errors import InputError
 from truestep.core.examples import Example
-from truestep.core.messages import say, warn
+from truestep.core.messages import Note, say, show, warn
+from truestep.core.weights import frozen_checksum
+from truestep.data.sources import BatchSource
 from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.engine.loader import Collate, Fetch
 from truestep.engine.tensor_loss import CountFunction, LossFunction, TensorLoss
 from truestep.models.architectures import find_blocks
-from truestep.models.choose import warn_if_it_sees_padding
+from truestep.models.choose import if_it_sees_padding
 from truestep.models.dropout import dropout_rate
 from truestep.models.lora import Lora
 from truestep.parallel.join import join
 from truestep.parallel.strategies.base import OptimizerFactory
 from truestep.runs.folder import RunFolder
+from truestep.runs.migrate import Migration
 from truestep.tasks.settings import MethodSettings
 from truestep.tasks.task import Task
 from truestep.training.evaluation import Evaluation
-from truestep.training.fingerprint import fingerprint, frozen_checksum, optimizer_checksum, shapes_checksum
+from truestep.training.fingerprint import fingerprint, optimizer_checksum, shapes_checksum
 from truestep.training.result import RunResult
 from truestep.training.run import Run
 from truestep.training.settings import TrainerSettings
 from truestep.training.spec import RunSpec, Scheduler
-from truestep.training.task_loss import own_loss_differs, task_loss
+from truestep.training.task_loss import Teacher, own_loss_differs, task_loss
 
 
 class Trainer:
@@ -73,7 +77,7 @@ class Trainer:
         self.train_dataset, self.test_dataset = train_dataset, test_dataset
         self.eval_datasets = _by_name(eval_dataset)
         self._refuse_conflicts(collate_fn, optimizer, scheduler)
-        self.settings = options = self.settings.resolved()
+        self.settings = options = self.settings.completed()
         world = join(options)
         if options.out is not None and train_dataset is not None:
             world.on_main(lambda: RunFolder(options.out or "").admit(options))
@@ -83,7 +87,7 @@ class Trainer:
         self._collate = choose_collate(model, own_collate, tokenizer, options.max_length)
         self._task: Task | None
         stock = self._stock_loss(supervised) if loss_fn is None and count is None else None
-        self._task, example_loss, lora = (None, None, None) if stock is None else stock
+        self._task, example_loss, lora, notes = (None, None, None, []) if stock is None else stock
         if self._task is None or example_loss is None:
             methods = {*MethodSettings.names(), "lora_rank"} - {"ortho_weight"}
             self._refuse_idle(True, sorted(methods), "a model or a loss that is not a stock Hugging Face one")
@@ -102,7 +106,7 @@ class Trainer:
         )
         spec = RunSpec(
             model,
-            self._batches,
+            _Batches(train_dataset, self._collate, options, self._task),
             example_loss or tensor_loss,
             lambda dataset, _: Evaluation(self.evaluate(dataset)),  # A subclass may add metrics there.
             options,
@@ -113,6 +117,8 @@ class Trainer:
             scheduler=scheduler,
             in_place=True,
             contents=self._contents(has_own_optimizer=optimizer is not None),
+            migration=world.on_main(lambda: Migration.of(options.out, options.resume)),
+            notes=notes,
             task=self._task,
             tokenizer=tokenizer,
             lora=lora,
@@ -159,12 +165,6 @@ class Trainer:
         with dropout_rate(self.model, self.settings.dropout):
             return self._run.train(until)
 
-    def _batches(self, steps: range, engine: Engine) -> Iterator[Any]:
-        size, workers = self.settings.batch_size, self.settings.num_workers
-        loader = engine.loader(self.train_dataset, size, collate_fn=self._collate, num_workers=workers)
-        for step, batch in zip(steps, loader.batches(steps), strict=True):
-            yield batch if self._task is None else unpadded(batch, loader.rows(step), self._task)
-
     def _contents(self, *, has_own_optimizer: bool) -> Callable[[Engine], dict[str, str]]:
         of_model = {}
         if self.settings.out is not None:  # Taken now, while the model is whole.
@@ -178,8 +178,8 @@ class Trainer:
 
         return contents
 
-    def _stock_loss(self, supervised: Supervised) -> tuple[Task, ExampleLoss, Lora | None] | None:
-        """For a stock Hugging Face model whose own loss is that of one of our tasks."""
+    def _stock_loss(self, supervised: Supervised) -> tuple[Task, ExampleLoss, Lora | None, list[Note]] | None:
+        """Build our own loss for a stock Hugging Face model, if its loss is that of one of our tasks."""
         if self.train_dataset is None or not hasattr(self.model, "config") or not len(self.train_dataset):
             return None
         fetch, rows = Fetch(self.train_dataset, self._collate, self.settings.seed), range(len(self.train_dataset))
@@ -192,11 +192,13 @@ class Trainer:
         samples = list(islice(examples(), 3))
         if difference := own_loss_differs(self.model, task, samples[0]):
             say(f"Running the model as it is written: {difference}.")
-            warn_if_it_sees_padding(self.model, samples)
+            show(if_it_sees_padding(self.model, samples))
             supervised.shifted = supervised.shifted and shifts_labels(self.model, samples[0])
             return None
-        weighted = task.for_training(self.settings, (example.target for example in examples()))
-        return task, *task_loss(self.model, weighted, samples, self.settings)
+        weighted = replace(
+            task, objective=task.objective.for_training(self.settings, (one.target for one in examples()))
+        )
+        return task, *task_loss(self.model, weighted, samples, self.settings, teacher=Teacher.of(self.settings))
 
     def _refuse_conflicts(self, collate_fn: Collate | None, optimizer: Any, scheduler: Any) -> None:
         of_optimizer = ("lr", "optimizer", "adam_betas", "adam_eps", "weight_decay")
@@ -217,6 +219,20 @@ class Trainer:
         for name in names if applies else ():
             if name in self.settings.changed():
                 raise InputError(f"{name} has no effect with {reason}; leave it out.")
+
+
+class _Batches(BatchSource):
+    """A data set's batches, from the engine's loader. A stock model's are taken apart into examples."""
+
+    def __init__(self, dataset: Any, collate: Collate | None, settings: TrainerSettings, task: Task | None) -> None:
+        self.dataset, self.collate, self.settings, self.task = dataset, collate, settings, task
+        self.steps_per_epoch = math.ceil((0 if dataset is None else len(dataset)) / settings.batch_size)
+
+    def batches(self, steps: range, model: Any) -> Iterator[Any]:
+        size, workers = self.settings.batch_size, self.settings.num_workers
+        loader = model.engine.loader(self.dataset, size, collate_fn=self.collate, num_workers=workers)
+        for step, batch in zip(steps, loader.batches(steps), strict=True):
+            yield batch if self.task is None else unpadded(batch, loader.rows(step), self.task)
 
 
 def _by_name(datasets: Any) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from truestep.cli import summary
 from truestep.cli.flags import Parser
 from truestep.core.messages import is_main_process, plural
 from truestep.core.settings import Settings
-from truestep.jobs.inputs.settings import ColumnSettings, LengthSettings
 from truestep.jobs.launch import launch
-from truestep.jobs.settings import JOBS, BenchSettings
+from truestep.jobs.settings import JOBS
 from truestep.models.settings import GenerationSettings, ModelSettings
+from truestep.serving.settings import BenchSettings, LengthSettings
+from truestep.tasks.table import TaskColumns
 
 Given = dict[str, Any]
 Group = TypeVar("Group", bound=Settings)
@@ -46,7 +47,7 @@ def _model_and_file(parser: Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="The rows to run it on.")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps. [auto]")
     _pickle_flag(parser)
-    parser.add_settings(ColumnSettings)
+    parser.add_settings(TaskColumns)
     parser.add_settings(GenerationSettings)
 
 
@@ -91,9 +92,9 @@ def _evaluate(given: Given) -> None:
     options = {name: given.pop(name) for name in ("model", "file", "device", "mistakes")}
     as_json, generation = given.pop("json"), _take(GenerationSettings, given)
     options["lengths"] = _take(LengthSettings, given)
-    columns = ColumnSettings.parse(given)
-    from truestep.jobs.evaluate import evaluate
+    columns = TaskColumns.parse(given)
     from truestep.runs.files import to_json
+    from truestep.serving.evaluate import evaluate
 
     scores = evaluate(columns=columns, generation=generation, **options)
     print(to_json(scores) if as_json else summary.of_evaluation(scores))
@@ -111,8 +112,8 @@ def _declare_predict(parser: Parser) -> None:
 def _predict(given: Given) -> None:
     options = {name: given.pop(name) for name in ("model", "file", "out", "probabilities", "device", "min_confidence")}
     options["generation"] = _take(GenerationSettings, given)
-    columns = ColumnSettings.parse(given)
-    from truestep.jobs.predict import predict
+    columns = TaskColumns.parse(given)
+    from truestep.serving.predict import predict
 
     print(f"Wrote {plural(predict(columns=columns, **options), 'prediction')} to {options['out']}.")
 
@@ -122,7 +123,7 @@ def _declare_inspect(parser: Parser) -> None:
     parser.add_argument("--model", help="Also show the rows as this model's tokens.")
     parser.add_argument("--chat-template", metavar="FILE", help="With --model, as in finetune.")
     _json_flag(parser)
-    parser.add_settings(ColumnSettings)
+    parser.add_settings(TaskColumns)
 
 
 def _inspect(given: Given) -> None:
@@ -130,7 +131,7 @@ def _inspect(given: Given) -> None:
 
     file, model, as_json = (given.pop(name) for name in ("file", "model", "json"))
     template = given.pop("chat_template")
-    inspect(file, ColumnSettings.parse(given), as_json=as_json, model=model, chat_template=template)
+    inspect(file, TaskColumns.parse(given), as_json=as_json, model=model, chat_template=template)
 
 
 def _declare_export(parser: Parser) -> None:
@@ -142,7 +143,7 @@ def _declare_export(parser: Parser) -> None:
 
 
 def _export(given: Given) -> None:
-    from truestep.jobs.export import export
+    from truestep.serving.export import export
 
     export(**given)
 
@@ -157,7 +158,7 @@ def _declare_bench(parser: Parser) -> None:
 def _bench(given: Given) -> None:
     models, as_json = given.pop("models"), given.pop("json")
     settings = BenchSettings.parse(given)
-    from truestep.jobs.bench import bench
+    from truestep.serving.bench import bench
 
     bench(models, settings, as_json)
 

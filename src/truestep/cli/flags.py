@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn
 
 from truestep.core.errors import InputError
-from truestep.core.messages import warn
 from truestep.core.settings import Settings, flag, suggestion, type_of, without_none
 
 _ORDER = (
@@ -57,12 +56,12 @@ class Parser(argparse.ArgumentParser):
                 group.add_argument(flag(field.name), help=shown, default=argparse.SUPPRESS, **_shape(field))
 
 
-class _LastCounts(argparse.Action):
-    """For a flag that took one value in a release, where scripts could override it by giving it again."""
+class _Once(argparse.Action):
+    """Refuses a second list of files, which would silently replace the first."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
         if hasattr(namespace, self.dest):
-            warn(f"{option} is given twice, and the last counts. To use several files, list them after one {option}.")
+            raise InputError(f"{option} is given twice. To use several files, list them after one {option}.")
         setattr(namespace, self.dest, values)
 
 
@@ -95,6 +94,6 @@ def _shape(field: dataclasses.Field[Any]) -> dict[str, Any]:
     if field.type is bool:
         return {"nargs": "?", "const": True, "metavar": "false"}  # The value turns off a switch that a file turns on.
     if field.metadata["rules"].several:
-        return {"metavar": metavar_of(field), "nargs": "+", "action": _LastCounts}
+        return {"metavar": metavar_of(field), "nargs": "+", "action": _Once}
     many = {"nargs": "+", "action": "extend"} if typing.get_origin(field.type) is tuple else {}
     return {"metavar": metavar_of(field), **many}

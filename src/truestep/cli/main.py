@@ -13,15 +13,15 @@ from truestep.cli.commands import COMMANDS, PICKLE_FLAG
 from truestep.cli.flags import Parser
 from truestep.core.errors import InputError, RunError, file_error
 from truestep.core.messages import Outlet, say
-from truestep.core.settings import suggestion
+from truestep.core.settings import OWNS_PROCESS, suggestion
 from truestep.models.settings import pickles_allowed
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 2 bad input or settings, 1 a failed run, 130 after Ctrl-C."""
+    """Run a command, and return its exit status: 0 done, 2 bad input or settings, 1 a failed run, 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal's encoding.
-    with _outlets():
+    with _as_command():
         try:
             status = _run(list(sys.argv[1:] if argv is None else argv))
             sys.stdout.flush()  # A result that a full disk cannot take is a failure.
@@ -35,8 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 @contextmanager
-def _outlets() -> Iterator[None]:
-    """A reader that leaves, as in `truestep ... 2>&1 | head`, changes neither the work nor the status."""
+def _as_command() -> Iterator[None]:
+    """Take the process over. A reader that leaves, as in `... | head`, changes neither the work nor the status."""
     with ExitStack() as stack:
         # A stream that was closed from the start, as by `2>&-`, is None.
         out, err = (stream or stack.enter_context(Path(os.devnull).open("w")) for stream in (sys.stdout, sys.stderr))
@@ -44,6 +44,7 @@ def _outlets() -> Iterator[None]:
         notes: Any = Outlet(err)
         stack.enter_context(redirect_stdout(results))
         stack.enter_context(redirect_stderr(notes))
+        stack.callback(OWNS_PROCESS.reset, OWNS_PROCESS.set(True))
         stack.callback(results.flush)  # `--help` leaves by SystemExit.
         yield
 

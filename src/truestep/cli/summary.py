@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from truestep.core.messages import aligned, plural
 from truestep.runs.scores import ScoredSet, interval_text, scored_sets
-from truestep.tasks.table import TASKS
+from truestep.tasks.table import CORPUS_TASKS
 
 if TYPE_CHECKING:
     from truestep.training.result import RunResult
@@ -32,7 +32,7 @@ def of_run(result: "RunResult") -> str:
         lines += ["", worse[0].upper() + worse[1:]]
     if "compression" in details:
         lines += ["", *_compression(details["compression"], details["metric"])]
-    if not TASKS[details["task"]].reads_rows:
+    if details["task"] in CORPUS_TASKS:
         following = f"truestep finetune --model {model} --train YOUR_LABELLED_FILE"
     else:
         following = f"truestep predict {model} YOUR_FILE --out predictions.csv"

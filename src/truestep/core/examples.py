@@ -1,12 +1,14 @@
 """What a row becomes on its way from the file to the model: a `Record` of text, then an `Example` of tokens."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.integer]
+IGNORED = -100  # The label that stock transformers leaves out of a loss.
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,33 @@ class Schema:
     windows: bool = False  # Whether a longer text is read in several sequences, and not cut off.
     max_target_length: int | None = None  # Of an encoder-decoder, whose `max_length` is the source's.
     options: dict[str, Any] = field(default_factory=dict, hash=False)  # A task's own, as JSON can hold them.
+    cuts: tuple[float, ...] = ()  # The logit above which each label counts, if not 0. It is saved in config.json.
 
     def is_part_of(self, other: "Schema") -> bool:
         """Whether `other` has the same task, and these labels before any that it adds."""
         return self.task == other.task and other.labels[: len(self.labels)] == self.labels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """A part of a task. Those in the table of tasks are blank, until `given` binds them to a data set and a model."""
+
+    schema: Schema = Schema("")
+    tokenizer: Any = None
+
+    def given(self, schema: Schema, tokenizer: Any = None) -> Self:
+        return replace(self, schema=schema, tokenizer=tokenizer)
+
+
+class Usage(NamedTuple):
+    """How a task's model is used, for its card."""
+
+    pipeline: str | None = None  # The stock pipeline's name.
+    call: str | None = None  # Its argument as code, where that pipeline is the way to use the model.
+    predicts_files: bool = True
+    sample: str | None = None  # An input to `predict` as code, where the columns do not tell.
+    library: str | None = None  # The library that the model is meant for, if not transformers.
+    library_call: str | None = None  # The code that uses the model there.
 
 
 @dataclass(frozen=True)
@@ -50,7 +75,7 @@ class Record(NamedTuple):
     choices: tuple[str, ...] = ()
     source: str | None = None  # The raw text, where `texts` were cut from one.
     details: Any = None  # What a task reads beside the texts, such as a conversation's tools.
-    place: str | None = None  # Such as "line 3", where a task has asked for it.
+    place: str | None = None  # Such as "line 3".
     group: str | None = None  # Rows that share it are held out together. If None, those that share their texts.
 
 
@@ -68,12 +93,18 @@ class Example(NamedTuple):
     row: int  # Its place in the data set, which keys its randomness.
     sequences: tuple[Tokens, ...]
     target: Any  # As in `Record`; an array with one entry for each position read, where positions are read.
-    # Where a loss asks for it: the starting model's log-probability of each sequence's targets.
-    reference: NDArray[np.float64] | None = None
+    # Further inputs by name. Each has an entry for each sequence: one value, or an array with a row for each token.
+    extras: Mapping[str, Any] = {}
 
     @property
     def tokens(self) -> int:
         return sum(len(sequence.ids) for sequence in self.sequences)
+
+
+def at_positions_read(examples: Iterable[Example], name: str) -> NDArray[Any]:
+    """Collect a per-token extra input, with a row for each row of the model's outputs."""
+    pairs = (pair for example in examples for pair in zip(example.sequences, example.extras[name], strict=True))
+    return np.concatenate([values[tokens.read] for tokens, values in pairs])
 
 
 class Examples(Protocol):
@@ -86,3 +117,7 @@ class Examples(Protocol):
     @property
     def fingerprint(self) -> str:
         """A digest of the tokens and targets, by which a resumed run recognises its data."""
+
+
+def targets_of(examples: Examples) -> Iterator[Any]:
+    return (examples[row].target for row in range(len(examples)))

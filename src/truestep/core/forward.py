@@ -72,7 +72,7 @@ class CoupledObjective(Protocol):
     """
 
     def gather(self, outputs: Outputs, examples: Sequence[Example]) -> Any:
-        """What the rest of the batch must know of this micro-batch. Its tensors travel between processes."""
+        """Return what the rest of the batch must know of this micro-batch. Its tensors travel between processes."""
 
-    def given(self, gathered: Sequence[Any]) -> Objective:
-        """The objective for the second pass, from every micro-batch's `gather`, in no particular order."""
+    def second_pass(self, gathered: Sequence[Any]) -> Objective:
+        """Make the objective for the second pass, from every micro-batch's `gather`, in no particular order."""

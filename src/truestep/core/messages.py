@@ -2,9 +2,11 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from typing import Any, Literal, NamedTuple, TextIO
+
+from truestep.core.errors import InputError
 
 
 class Outlet:
@@ -48,6 +50,22 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"warning: {text}")
+
+
+class Note(NamedTuple):
+    """What a stage has to tell the user. Stages return their notes, so a caller that repeats one can drop them."""
+
+    text: str
+    level: Literal["info", "warning", "refusal"] = "info"
+    rewrites: bool = False  # Whether it tells of rows that reach the model otherwise than they are written.
+
+
+def show(notes: Iterable[Note]) -> None:
+    """Print the notes, and raise an `InputError` at the first refusal."""
+    for note in notes:
+        if note.level == "refusal":
+            raise InputError(note.text)
+        (warn if note.level == "warning" else say)(note.text)
 
 
 def plural(count: int, noun: str, many: str | None = None) -> str:

@@ -11,6 +11,7 @@ import os
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -19,6 +20,8 @@ from truestep.core.errors import InputError
 # A path or, in Python, rows in memory: a DataFrame, a `datasets.Dataset` or a list of dicts.
 Source = Any
 IN_MEMORY = "<in memory>"
+OWNS_PROCESS = ContextVar("owns_process", default=False)  # True under the command, and in the processes that it starts.
+DEFAULT_EPOCHS, DEFAULT_BATCH_SIZE, DEFAULT_LR, DEFAULT_LORA_LR = 3.0, 32, 5e-5, 2e-4
 # For a setting with no upper limit of its own: what PyTorch's 64-bit integers and fp32 arithmetic can still take.
 _LARGEST = {int: 2**63 - 1, float: 1e30}
 

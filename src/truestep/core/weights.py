@@ -1,6 +1,7 @@
 """Weights that are still as their files have them, and copies of a model with other weights or with none."""
 
 import copy
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -46,3 +47,16 @@ def with_weights(
 def outline(module: Module) -> Module:
     """A copy whose parameters have their shapes and types, and no values."""
     return with_weights(module, lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+
+
+def frozen_checksum(model: nn.Module) -> str:
+    """Digest the frozen weights. No checkpoint holds them, so a resumed run has to find them as they were."""
+    checksum = 0
+    for weight in model.parameters():
+        if not weight.requires_grad:
+            checksum = zlib.crc32(bytes_of(weight.float() if is_stored(weight) else weight), checksum)
+    return f"{checksum:08x}"
+
+
+def bytes_of(tensor: Tensor) -> Any:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

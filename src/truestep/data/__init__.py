@@ -1,1 +1,1 @@
-"""From users' files to tokenised examples, and the order in which they train."""
+"""From records to tokenised examples, their division into sets, and the order in which they train."""

@@ -9,9 +9,9 @@ from scipy.sparse.csgraph import connected_components
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Integers, Record
-from truestep.core.messages import plural, say
-from truestep.data.formats.cells import quote
+from truestep.core.messages import Note, plural
 from truestep.data.near_copies import near_copies
+from truestep.readers.formats.cells import quote
 
 Classes = Callable[[Record], Sequence[int]]
 _LARGEST_SHARE = 0.25  # Of the rows, in a group that nobody asked for.
@@ -31,13 +31,13 @@ def related(
     *,
     is_asked: bool = False,
     fewest: int = 2,
-) -> Integers:
-    """Group copies, rows that share an identifier, and near-copies, and say so.
+) -> tuple[Integers, list[Note]]:
+    """Group copies, rows that share an identifier, and near-copies.
 
     `identifiers` has each row's cell in some columns. One that would leave fewer than `fewest` groups, or most classes
     in a single group each, is passed over, or refused if it `is_asked` for.
     """
-    groups, rows = copies(records), len(records)
+    groups, rows, notes = copies(records), len(records), []
     largest = rows if is_asked else int(_LARGEST_SHARE * rows)
     for column, cells in sorted(identifiers.items(), key=lambda item: -len(set(item[1]))):
         links = _sharing(cells, largest)
@@ -51,18 +51,17 @@ def related(
             reason = f"it would leave only {plural(count, 'group')}, with {plural(most, 'row')} in one"
         else:
             but = f", but for {plural(spared, 'row')} of classes that would lie in one group" if spared else ""
-            say(f"Rows that share a {quote(column)} stay together{but}: {_count(merged)} (--group).")
+            notes.append(Note(f"Rows that share a {quote(column)} stay together{but}: {_count(merged)} (--group)."))
             groups = merged
             continue
         if is_asked:
             raise InputError(f"--group {quote(column)} cannot be used: {reason}. Name another column, or none.")
-        say(f"Rows are not grouped by {quote(column)}: {reason}.")
+        notes.append(Note(f"Rows are not grouped by {quote(column)}: {reason}."))
     merged = _sparing_classes(groups, _alike(records), records, classes)[0]
     is_chained = np.bincount(merged).max() > max(2, _LARGEST_SHARE * rows, np.bincount(groups).max())
     if np.array_equal(merged, groups) or is_chained or len(np.unique(merged)) < fewest:
-        return groups
-    say(f"Near-copies of a text stay together: {_count(merged)} (--group).")
-    return merged
+        return groups, notes
+    return merged, [*notes, Note(f"Near-copies of a text stay together: {_count(merged)} (--group).")]
 
 
 def rows_by_class(records: Sequence[Record], classes: Classes) -> dict[int, list[int]]:

@@ -1,22 +1,56 @@
-"""Names for the files that a run evaluates on."""
+"""Batch sources: where each step's examples come from."""
 
-import os
-import re
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
-from truestep.core.settings import Source
-from truestep.data.formats.hub import split_named
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.core.examples import Example, Examples
+from truestep.data.plan import BatchPlan, balanced_shares
 
 
-def named(sources: tuple[Source, ...]) -> dict[str, Source]:
-    """A short, distinct name for each evaluation source, from its file's name or its split's."""
-    by_name: dict[str, Source] = {}
-    for source in sources:
-        stem = Path(source).name.partition(".")[0] if isinstance(source, str | os.PathLike) else ""
-        name = base = re.sub(r"[^a-z0-9]+", "_", (split_named(source) or stem).lower()).strip("_") or "dev"
-        count = 1
-        while name in by_name or name == "train":  # result.json counts the training set under that name.
-            count += 1
-            name = f"{base}_{count}"
-        by_name[name] = source
-    return by_name
+class CurrentModel(Protocol):
+    """The model as it is being trained, and this process's place among its replicas."""
+
+    replica: int
+    replicas: int
+
+    def scores(self, examples: Sequence[Example]) -> list[NDArray[np.float32]]:
+        """Compute each example's logits, without dropout. Every process calls it with the same examples."""
+
+
+class BatchSource(Protocol):
+    """Gives a run its batches. One that keeps no state need only subclass this and define `batches`."""
+
+    steps_per_epoch: int
+    needs_current_weights: bool = False  # Then a batch is asked for only once the update before it is through.
+
+    def batches(self, steps: range, model: CurrentModel) -> Iterator[Any]:
+        """Yield this replica's share of the batch of each of these steps, which count from 0."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return, as JSON can hold it, what a resumed run needs to go on after the batches so far."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`."""
+        return
+
+
+class Shuffled(BatchSource):
+    """Goes through a data set in the order of a plan. `prepare` makes an example what one step sees of it."""
+
+    def __init__(self, examples: Examples, plan: BatchPlan, prepare: Callable[[Example, int, int], Example]) -> None:
+        self.examples, self.plan, self.prepare, self.steps_per_epoch = examples, plan, prepare, plan.steps_per_epoch
+
+    def batches(self, steps: range, model: CurrentModel) -> Iterator[list[Example]]:
+        return (share_of(self.whole_batch(step), model) for step in steps)
+
+    def whole_batch(self, step: int) -> list[Example]:
+        return [self.prepare(self.examples[row], self.plan.seed, step) for row in self.plan.rows(step)]
+
+
+def share_of(batch: Sequence[Example], model: CurrentModel) -> list[Example]:
+    """Take this replica's part of a batch. All parts have about as many tokens."""
+    return balanced_shares(batch, [example.tokens for example in batch], model.replicas)[model.replica]

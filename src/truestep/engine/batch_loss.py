@@ -2,13 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from torch import Tensor, nn
-
-from truestep.core.examples import Integers
+from torch import Tensor
 
 Batch = TypeVar("Batch")
 EVERY_LOSS = "*"
@@ -29,29 +27,22 @@ class BatchLoss(ABC, Generic[Batch]):
 
     @abstractmethod
     def size(self, batch: Batch) -> tuple[int, int]:
-        """Examples, and real tokens."""
+        """Count the examples and the real tokens."""
 
     @abstractmethod
     def split(self, batch: Batch, limit: Limit) -> list[Batch]: ...
 
     @abstractmethod
     def counts(self, batch: Batch) -> Mapping[str, float]:
-        """The losses' denominators: by name, by position as text, or one under `EVERY_LOSS`."""
+        """Count the losses' denominators: by name, by position as text, or one under `EVERY_LOSS`."""
 
     @abstractmethod
     def sums(self, batch: Batch, counts: Mapping[str, float], step: int) -> Mapping[str, Tensor]:
-        """The forward pass: each loss, summed over the batch. `step` counts from 0."""
+        """Run the forward pass, and sum each loss over the batch. `step` counts from 0."""
 
     def installed(self) -> AbstractContextManager[None]:
-        """The context in which `sums` may be called."""
+        """Return the context in which `sums` may be called."""
         return nullcontext()
-
-    def token_table(self) -> nn.Embedding | None:
-        """The model's word embeddings, if `token_ids` knows all the rows that a batch looks up in them."""
-        return None
-
-    def token_ids(self, batch: Batch) -> Iterable[Integers]:
-        return ()
 
     def start_recomputing(self) -> bool:
         """Turn gradient checkpointing on. False if it is on already, or there are no blocks."""
@@ -66,7 +57,7 @@ class BatchLoss(ABC, Generic[Batch]):
     def gather(self, batch: Batch, step: int) -> Any:
         raise NotImplementedError
 
-    def given(self, gathered: Sequence[Any]) -> Self:
+    def second_pass(self, gathered: Sequence[Any]) -> Self:
         raise NotImplementedError
 
 

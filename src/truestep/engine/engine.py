@@ -17,12 +17,13 @@ from truestep.core.settings import flag
 from truestep.core.weights import HALF, is_stored, outline, with_weights
 from truestep.engine.clipping import Clipping
 from truestep.engine.factors import factor_names
+from truestep.engine.inference import Inference
 from truestep.engine.loader import Collate, Loader
 from truestep.engine.loss_scale import SHARED
 from truestep.engine.settings import EngineSettings
+from truestep.engine.step import Updater
 from truestep.engine.tensor_loss import CountFunction, LossFunction, TensorLoss
 from truestep.engine.tensors import concatenate, map_rows, to_device
-from truestep.engine.update import Updater
 from truestep.models.architectures import find_blocks
 from truestep.models.tensor_plan import plan_for
 from truestep.parallel.join import join
@@ -66,6 +67,7 @@ class Engine:
         self.strategy = choose.create(setup)
         self.optimizer = self.strategy.optimizer
         self.updater = Updater(self.strategy, clipping, self.settings, seed)
+        self.inference = Inference(self.updater)
         scale = self.updater.scale
         if scale is None and (idle := [name for name in self.settings.changed() if name.startswith("loss_scale")]):
             warn(f"{flag(idle[0])} has no effect, since the precision here is {self.precision.name}.")
@@ -94,8 +96,9 @@ class Engine:
         """
         if self.settings.compile == "on":
             raise InputError('compile="on" is for the models that truestep packs. Call torch.compile on your own.')
-        result = self.updater.update(batch, TensorLoss(self.model, loss_fn, count, self.device, self.recomputed_blocks))
-        self.updater.fail_if_diverged(result.step)
+        loss = TensorLoss(self.model, loss_fn, count, self.device, self.recomputed_blocks)
+        result = self.updater.start(batch, loss)()
+        self.updater.recovery.fail_if_diverged(result.step)
         return result
 
     def loader(
@@ -150,17 +153,16 @@ class Engine:
 
         Tensors are keyed by parameter name, so any other hardware layout can load them. Call it on every process.
         """
-        self.updater.restore_tables()
-        return {"tensors": self.strategy.whole_state(), **self.updater.state_dict()}
+        progress = self.updater.state_dict()
+        return {"tensors": self.strategy.whole_state(), **progress}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`. The optimizer's settings, such as its learning rate, stay as they are."""
         tensors = state["tensors"]
         if missing := [name for name in self.strategy.parameters if f"model/{name}" not in tensors]:
             raise InputError(f"the saved state has no {missing[0]}; it belongs to another model.")
-        self.updater.restore_tables()
-        self.strategy.load_state(tensors)
         self.updater.load_state_dict(state)
+        self.strategy.load_state(tensors)
 
     def whole_model(self) -> nn.Module:
         """The model with all of its weights: itself, or a copy on the CPU where a strategy has sharded or cut it.

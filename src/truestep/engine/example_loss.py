@@ -1,17 +1,16 @@
 """Batches of tokenised examples, for a Hugging Face model and an objective."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from truestep.core.devices import upload
-from truestep.core.examples import Example, Integers
+from truestep.core.examples import Example
 from truestep.core.forward import CoupledObjective, Objective, Outputs, Request
 from truestep.engine.batch_loss import BatchLoss, Limit
 from truestep.models.packed import prefixes
@@ -46,21 +45,12 @@ class ExampleLoss(BatchLoss[Sequence[Example]]):
     def sums_of(self, outputs: Outputs, batch: Sequence[Example]) -> Mapping[str, Tensor]:
         objective = self.shared or self.objective
         if self.shared is None and isinstance(objective, CoupledObjective):  # This micro-batch is the whole batch.
-            objective = objective.given([objective.gather(tree_map_only(Tensor, Tensor.detach, outputs), batch)])
+            objective = objective.second_pass([objective.gather(tree_map_only(Tensor, Tensor.detach, outputs), batch)])
         tensors = {name: upload(values, self.runner.device) for name, values in objective.collate(batch).items()}
         return objective.sums(outputs, tensors)
 
     def installed(self) -> AbstractContextManager[None]:
         return self.runner.installed()
-
-    def token_table(self) -> nn.Embedding | None:
-        table = self.runner.embeddings
-        # With two vocabularies, as in some Marian models, a batch's ids are not all this table's.
-        return table if isinstance(table, nn.Embedding) and self.runner.word_tables() == [table] else None
-
-    def token_ids(self, batch: Sequence[Example]) -> Iterable[Integers]:
-        fillers = np.array([0, self.runner.padding or 0])
-        return [fillers, *(tokens.ids for example in batch for tokens in example.sequences)]
 
     def start_recomputing(self) -> bool:
         was_on, self.runner.recompute = self.runner.recompute, True
@@ -74,15 +64,15 @@ class ExampleLoss(BatchLoss[Sequence[Example]]):
         coupled: Any = self.objective
         return coupled.gather(self.runner(batch, coupled.request, step), batch)
 
-    def given(self, gathered: Sequence[Any]) -> Self:
+    def second_pass(self, gathered: Sequence[Any]) -> Self:
         coupled: Any = self.objective
-        return replace(self, shared=coupled.given(gathered))
+        return replace(self, shared=coupled.second_pass(gathered))
 
 
 def split_examples(
     batch: Sequence[Example], limit: Limit, runner: Runner, request: Request = _LOGITS
 ) -> list[Sequence[Example]]:
-    """Examples that start alike go together, or else those of like length, the longest first.
+    """Split a batch so that examples which start alike go together, or else those of like length, the longest first.
 
     A lack of memory then shows at once.
     """
@@ -115,7 +105,7 @@ def split_examples(
 
 
 def _own_tokens(batch: Sequence[Example], runner: Runner, request: Request) -> list[int] | None:
-    """What each example adds to the one before it in `alike_together`. None if sharing would save too little."""
+    """Count what each example adds to the one before it in `alike_together`. None if sharing would save too little."""
     if not runner.shares_prefixes(request):
         return None
     ordered = alike_together(batch)
@@ -124,7 +114,7 @@ def _own_tokens(batch: Sequence[Example], runner: Runner, request: Request) -> l
 
 
 def _split_alike(ordered: list[Example], own: list[int], budget: int, most_stretch: int) -> list[Sequence[Example]]:
-    """Each cut computes a prefix again. So a CPU's budget, which is not all of its memory, grows with the saving."""
+    """Split examples that share prefixes. Each cut computes one again, so a CPU's budget grows with the saving."""
     stretch = min(most_stretch, sum(example.tokens for example in ordered) / sum(own))
     fair_share = sum(own) / math.ceil(sum(own) / (budget * stretch))
     micro_batches: list[list[Example]] = []

@@ -59,3 +59,8 @@ class LossScale:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scales, self.clean_updates = dict(state["scales"]), dict(state["clean_updates"])
+
+
+def gradient_scale(scale: LossScale | None) -> float:
+    """Return the factor in the accumulated gradient. With a scale for each loss, they are divided out already."""
+    return 1.0 if scale is None or scale.settings.loss_scale_per_loss else scale[SHARED]

@@ -26,6 +26,8 @@ class GlobalBatch:
     """One step's batch, as this replica sees it."""
 
     share: Any
+    loss: BatchLoss[Any]
+    step: int  # Counted from 0.
     micro_batches: list[MicroBatch]
     totals: dict[str, float]  # Each loss's denominator, over all replicas.
     examples: int
@@ -37,28 +39,33 @@ class Splitter:
     def __init__(self, strategy: Strategy, seed: int) -> None:
         self.strategy, self.seed = strategy, seed
         self.limit = Limit(strategy.settings.micro_batch_size)
+        self.ahead: GlobalBatch | None = None  # The next batch, if it has been planned early.
 
     def plan(self, share: Any, loss: BatchLoss[Any], step: int) -> GlobalBatch:
-        """Every process calls it, since the counts are those of the global batch."""
+        """Split a replica's share, and count the whole batch. Every process has to call it."""
+        ahead, self.ahead = self.ahead, None
+        if ahead is not None and ahead.share is share:
+            return ahead
         micro_batches = self._split(share, loss, step)
         filler = _filler(micro_batches[-1].batch, loss) if self.strategy.lockstep and micro_batches else None
         own = add_up(micro.counts for micro in micro_batches), loss.size(share), filler
         by_replica = dict(self.strategy.world.gather((self.strategy.replica, own)))
         counts, sizes, fillers = zip(*by_replica.values(), strict=True)
         examples, tokens = map(sum, zip(*sizes, strict=True))
-        return GlobalBatch(share, micro_batches, add_up(counts), examples, tokens, next(filter(None, fillers), None))
+        filler = next(filter(None, fillers), None)
+        return GlobalBatch(share, loss, step, micro_batches, add_up(counts), examples, tokens, filler)
 
-    def split_smaller(self, batch: GlobalBatch, loss: BatchLoss[Any], step: int) -> bool:
-        """After memory has run out. The lower limit holds from now on. False if no smaller split exists."""
+    def split_smaller(self, batch: GlobalBatch) -> bool:
+        """Lower the limit for the rest of the run, and split the batch anew. Return False if no split is smaller."""
 
         def largest() -> int:
-            return max((loss.size(micro.batch)[0] for micro in batch.micro_batches), default=0)
+            return max((batch.loss.size(micro.batch)[0] for micro in batch.micro_batches), default=0)
 
         if (before := largest()) <= 1:
             return False
         while largest() >= before:
             self.limit = self.limit._replace(share=self.limit.share / 2)
-            batch.micro_batches = self._split(batch.share, loss, step)
+            batch.micro_batches = self._split(batch.share, batch.loss, batch.step)
         gc.collect()
         torch.cuda.empty_cache()
         return True

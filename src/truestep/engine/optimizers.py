@@ -12,15 +12,18 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from truestep.core.devices import is_out_of_memory
 from truestep.core.errors import RunError
-from truestep.engine.settings import DEFAULT_LR, OptimizerSettings
+from truestep.core.settings import DEFAULT_LR
+from truestep.engine.settings import OptimizerSettings
+from truestep.models.transforms import origins
 
 
-def make_optimizer(settings: OptimizerSettings, parameters: Iterable[nn.Parameter]) -> Optimizer:
+def make_optimizer(settings: OptimizerSettings, model: nn.Module, parameters: Iterable[nn.Parameter]) -> Optimizer:
+    known = origins(model)
+    roles = {weight: known[name].role for name, weight in model.named_parameters()}
     decayed: list[nn.Parameter] = []
     exempt: list[nn.Parameter] = []
     for parameter in parameters:
-        # Biases and norms are told by their shape, since names differ from model to model.
-        (decayed if parameter.ndim > 1 else exempt).append(parameter)
+        (exempt if roles[parameter] == "vector" else decayed).append(parameter)
     groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": exempt, "weight_decay": 0.0}]
     first, second = settings.adam_betas
     adamw = partial(torch.optim.AdamW, betas=(first, second), eps=settings.adam_eps)

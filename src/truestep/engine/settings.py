@@ -8,9 +8,6 @@ from truestep.core.errors import InputError
 from truestep.core.settings import Settings, setting
 from truestep.parallel.settings import HardwareSettings
 
-DEFAULT_LR = 5e-5
-DEFAULT_LORA_LR = 2e-4
-
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings(Settings):

@@ -5,15 +5,17 @@ through the optimizer with the rest, and so becomes the factor by which all such
 checkpoints and callbacks get the whole table back.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from truestep.core.devices import upload
-from truestep.core.examples import Integers
+from truestep.core.examples import Example, Integers
+from truestep.engine.batch_loss import BatchLoss
+from truestep.engine.example_loss import ExampleLoss
 from truestep.parallel.strategies.base import Strategy
 
 FEWEST_WEIGHTS = 2**20  # A smaller table costs less than tending it would.
@@ -21,9 +23,48 @@ _MOST_USED = 0.6  # Beyond this share, the second table takes more than the grad
 _GROWTH = 32  # The table grows by this fraction of the whole.
 
 
-class UsedRows:
-    def __init__(self, table: nn.Embedding, strategy: Strategy) -> None:
+class WholeTable:
+    """Word embeddings that stay as they are."""
+
+    def shorten(self, batch: Any) -> None:
+        """Keep the rows used so far and those of this batch. Every process calls it, and so all hold the same."""
+
+    def after_update(self) -> None:
+        """Put the whole weight back, if a callback may read it."""
+
+    def restore_weight(self) -> None:
+        """Put the whole weight back, until the next update."""
+
+    def restore(self) -> None:
+        """Put the whole moments back too. They stay on the host, where a checkpoint wants them, until `release`."""
+
+    def release(self) -> None:
+        """Leave the model and the optimizer as if all rows had trained."""
+
+
+def used_rows(loss: BatchLoss[Any], strategy: Strategy, *, is_watched: bool) -> WholeTable:
+    """Choose the short table where the other rows would simply decay. They do not if a head shares them."""
+    # Each checkpoint rounds the other rows' decay, and some come by the clock, which --deterministic must not feel.
+    if not isinstance(loss, ExampleLoss) or strategy.lockstep or strategy.settings.deterministic:
+        return WholeTable()
+    table, optimizer = loss.runner.embeddings, strategy.optimizer
+    # With two vocabularies, as in some Marian models, a batch's ids are not all this table's.
+    if not isinstance(table, nn.Embedding) or loss.runner.word_tables() != [table] or table.max_norm:
+        return WholeTable()
+    # On a GPU it would save a millisecond or two, and cost waits for the host and the graphs.
+    pays = table.weight.numel() >= FEWEST_WEIGHTS and not table.weight.is_cuda
+    names = [name for name, one in strategy.model.named_parameters(remove_duplicate=False) if one is table.weight]
+    is_plain = type(optimizer) in (torch.optim.AdamW, torch.optim.SGD) and not optimizer.defaults.get("momentum")
+    has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    if pays and len(names) == 1 and names[0] in strategy.parameters and is_plain and not has_hooks:
+        return UsedRows(table, strategy, np.array([0, loss.runner.padding or 0]), is_watched)
+    return WholeTable()
+
+
+class UsedRows(WholeTable):
+    def __init__(self, table: nn.Embedding, strategy: Strategy, fillers: Integers, is_watched: bool) -> None:
         self.table, self.weight, self.world, self.optimizer = table, table.weight, strategy.world, strategy.optimizer
+        self.fillers, self.is_watched = fillers, is_watched
         self.whole, self.padding = table.weight.data, table.padding_idx
         self.ids = np.zeros(0, dtype=np.int64)  # By place in the short table.
         # By id. An unknown one is out of range, so it cannot be read unnoticed.
@@ -32,30 +73,11 @@ class UsedRows:
         self.has_short_moments = False
         self._redirection: Any = None  # While the weight is short.
 
-    @classmethod
-    def of(cls, table: nn.Embedding | None, strategy: Strategy) -> Self | None:
-        """None where the other rows would not simply decay, as when a head shares them."""
-        if table is None or strategy.lockstep or table.weight.numel() < FEWEST_WEIGHTS or table.max_norm:
-            return None
-        if table.weight.is_cuda:  # It would save a millisecond or two, and cost waits for the host and the graphs.
-            return None
-        names = [
-            name for name, weight in strategy.model.named_parameters(remove_duplicate=False) if weight is table.weight
-        ]
-        optimizer = strategy.optimizer
-        is_plain = type(optimizer) in (torch.optim.AdamW, torch.optim.SGD) and not optimizer.defaults.get("momentum")
-        has_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        return (
-            cls(table, strategy)
-            if len(names) == 1 and names[0] in strategy.parameters and is_plain and not has_hooks
-            else None
-        )
-
-    def shorten(self, ids: Iterable[Integers]) -> None:
-        """Before an update that looks these up. Every process calls it, and so all hold the same rows."""
+    def shorten(self, batch: Sequence[Example]) -> None:
         if self.known.mean() > _MOST_USED:
             return
-        own = [np.zeros(0, dtype=np.int64), *ids, *([] if self.padding is None else [np.array([self.padding])])]
+        ids = (tokens.ids for example in batch for tokens in example.sequences)
+        own = [self.fillers, *ids, *([] if self.padding is None else [np.array([self.padding])])]
         if not self.has_short_moments:
             own += [moments.any(1).nonzero()[:, 0].cpu().numpy() for moments in self._moments().values()]
         wanted = np.concatenate(own)
@@ -83,7 +105,6 @@ class UsedRows:
             self._redirection = None
 
     def restore(self) -> None:
-        """The moments too. They stay on the host, where a checkpoint wants them, until `release`."""
         self.restore_weight()
 
         def whole(short: Tensor) -> Tensor:
@@ -95,8 +116,11 @@ class UsedRows:
             self._moments_become(whole)
             self.has_short_moments = False
 
+    def after_update(self) -> None:
+        if self.is_watched:
+            self.restore_weight()
+
     def release(self) -> None:
-        """Leave the model and the optimizer as if all rows had trained."""
         self.restore()
         self._moments_become(lambda moments: moments.to(self.whole.device))
 

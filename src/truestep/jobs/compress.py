@@ -10,12 +10,13 @@ from truestep.core.callbacks import Callback, RunState
 from truestep.core.errors import InputError
 from truestep.core.messages import say, warn
 from truestep.core.weights import widen
+from truestep.data.corpus.documents import holds_rows_of
 from truestep.data.corpus.settings import CorpusSettings
-from truestep.jobs import finetune, pretrain
-from truestep.jobs.bench import latencies_ms, stored_bytes
-from truestep.jobs.fit import ModelAndData, fit
-from truestep.jobs.inputs.reading import holds_rows_of
-from truestep.jobs.settings import BenchSettings, CompressSettings, PretrainSettings
+from truestep.jobs.fit import complete, plan_run
+from truestep.jobs.job import Job, open_job
+from truestep.jobs.prepared import Prepared, columns_of, prepare
+from truestep.jobs.pretrain import prepare_corpus
+from truestep.jobs.settings import CompressSettings, PretrainSettings
 from truestep.jobs.shrink import START_FILE, Shrinking, Start
 from truestep.lowrank import layer
 from truestep.lowrank.factorize import target_layers
@@ -29,24 +30,36 @@ from truestep.runs.changes import refuse_changes
 from truestep.runs.folder import RunFolder
 from truestep.runs.migrate import recorded_in
 from truestep.runs.seen import seen_by
-from truestep.tasks.table import TASKS, task_class, trained_for
+from truestep.serving.bench import latencies_ms, stored_bytes
+from truestep.serving.settings import BenchSettings
+from truestep.tasks.table import CORPUS_TASKS, readers, task_named, trained_for
 from truestep.tasks.task import Task
 from truestep.training.result import RunResult
+from truestep.training.run import run
+from truestep.training.task_loss import Teacher
 
 _HIDDEN_WEIGHT = 30.0
 
 
-class _Compression(Callback):
-    start: Start
+def compress(given: CompressSettings, callbacks: Sequence[Callback] = ()) -> RunResult:
+    job = open_job(given)
+    prepared = _prepare(job)
+    settings = complete(job.given, prepared, **columns_of(prepared.task.schema) if prepared.task.reader else {})
+    compression = _Compression(settings, job.pretrained.name, prepared)
+    spec = plan_run(job, settings, prepared, _teacher(job.given, job.pretrained, prepared.task))
+    return run(replace(spec, addendum=compression.compare), [compression, *callbacks])
 
-    def prepare(self, settings: CompressSettings, pretrained: Pretrained) -> ModelAndData:
-        prepared = _model_and_data(settings, pretrained)
-        model, folder = prepared.loaded.model, Path(settings.folder(prepared.task.schema.task)).expanduser()
+
+class _Compression(Callback):
+    """Shrinks the model, keeps that start in the run folder, and at the end compares the two models."""
+
+    def __init__(self, settings: CompressSettings, dense: str, prepared: Prepared) -> None:
+        model, folder = prepared.loaded.model, Path(settings.out or "").expanduser()
         dequantize(model)
         widen(model.parameters())
-        layers = list(target_layers(model, settings.targets)) if settings.kept else []
-        shrinking, dense = Shrinking(prepared, settings), _counts(model)
-        attention = attention_of(model)
+        self.layers = list(target_layers(model, settings.targets)) if settings.kept else []
+        self.dense, self.device, self.attention, counts = dense, settings.device, attention_of(model), _counts(model)
+        shrinking = Shrinking(prepared, settings)
 
         def begin() -> Start:
             RunFolder(folder).admit(settings)
@@ -55,45 +68,41 @@ class _Compression(Callback):
             _refuse_other_shape(settings, folder)
             return Start.load(folder / START_FILE)
 
-        self.start = start = join(settings).on_main(begin)
-        shrinking.adopt(start)
-        ranks = layer.factor_ranks(start.weights)
-        compressed, ranks_by_layer = _counts(model), {name: ranks.get(name) for name in layers}
-
-        def comparison(details: dict[str, Any], folder: Path) -> dict[str, Any]:
-            metric, models = details["metric"], [pretrained.name, str(folder)]
-            latencies = latencies_ms(models, BenchSettings(device=settings.device))
-            gc.collect()  # The timed model maps the draft's files, and Windows cannot move those.
-            sides = zip((start.dense, details["metrics"]), (dense, compressed), models, latencies, strict=True)
-            before, after = (
-                {"score": metrics.get(metric), **counts, "bytes": stored_bytes(path), "latency_ms": latency}
-                for metrics, counts, path, latency in sides
-            )
-            before["attention"], after["attention"] = attention, details["attention"]
-            extra = {"score_before_recovery": start.shrunk.get(metric), "ranks": ranks_by_layer}
-            return {"compression": {"dense": before, "compressed": after, **extra}}
-
-        return replace(prepared, implied=_teaching(settings, pretrained, prepared.task), addendum=comparison)
+        self.start = join(settings).on_main(begin)
+        shrinking.adopt(self.start)
+        self.counts = counts, _counts(model)
 
     def on_start(self, run: RunState) -> None:
         assert run.out is not None
         if not (run.out / START_FILE).exists():
             RunFolder(run.out).publish(self.start.save)
 
-
-def compress(settings: CompressSettings, callbacks: Sequence[Callback] = ()) -> RunResult:
-    compression = _Compression()
-    return fit(settings, compression.prepare, [compression, *callbacks])
+    def compare(self, details: dict[str, Any], folder: Path) -> dict[str, Any]:
+        metric, models, ranks = details["metric"], [self.dense, str(folder)], layer.factor_ranks(self.start.weights)
+        latencies = latencies_ms(models, BenchSettings(device=self.device))
+        gc.collect()  # The timed model maps the draft's files, and Windows cannot move those.
+        sides = zip((self.start.dense, details["metrics"]), self.counts, models, latencies, strict=True)
+        before, after = (
+            {"score": metrics.get(metric), **counts, "bytes": stored_bytes(path), "latency_ms": latency}
+            for metrics, counts, path, latency in sides
+        )
+        before["attention"], after["attention"] = self.attention, details["attention"]
+        extra = {
+            "score_before_recovery": self.start.shrunk.get(metric),
+            "ranks": {name: ranks.get(name) for name in self.layers},
+        }
+        return {"compression": {"dense": before, "compressed": after, **extra}}
 
 
 def _refuse_other_shape(settings: CompressSettings, folder: Path) -> None:
-    """Before the saved start is put into a model that it does not fit. A run that recorded no conversion had none."""
+    """Refuse another conversion, before the saved start is put into a model that it does not fit."""
     recorded = recorded_in(str(folder))
     was, now = ({name: values.get(name) for name in CONVERSIONS} for values in (recorded, settings.to_dict()))
-    refuse_changes(folder, {"settings": was, "contents": {}}, {"settings": now, "contents": {}}, is_older=False)
+    refuse_changes(folder, {"settings": was, "contents": {}}, {"settings": now, "contents": {}})
 
 
-def _model_and_data(settings: CompressSettings, pretrained: Pretrained) -> ModelAndData:
+def _prepare(job: Job[CompressSettings]) -> Prepared:
+    settings, pretrained = job.given, job.pretrained
     pretrained.refuse_encoder_decoder("and compress calibrates a single stack of blocks")
     if pretrained.compressed:
         raise InputError(f"{settings.model} is compressed already. Compress the dense model, in one go.")
@@ -102,31 +111,31 @@ def _model_and_data(settings: CompressSettings, pretrained: Pretrained) -> Model
     settings = settings.replace(
         max_length=settings.max_length or known.max_length, windows=settings.windows or known.windows
     )
-    objective, row_task = known.task, task_class(known.task).row_task
+    objective, row_task = known.task, task_named(known.task).row_task
     labelled = bool(settings.task or settings.label or settings.choices or settings.glue)
-    labelled = labelled or (row_task is not None and holds_rows_of(row_task, settings.train, settings))
-    if not TASKS[objective].reads_rows and not labelled:
+    labelled = labelled or (row_task is not None and holds_rows_of(readers()[row_task], settings.train, settings))
+    if objective in CORPUS_TASKS and not labelled:
         if settings.windows:
             raise InputError("--windows needs labels or a value for each text, and this is a language model.")
         say(f"{settings.model} is a language model, so the data is read as plain text. For rows, give --task.")
         shared = {"model", "seed", "dropout", *CorpusSettings.names()} & {*settings.names()}
         corpus = PretrainSettings.parse({name: getattr(settings, name) for name in shared} | {"objective": objective})
-        prepared = replace(pretrain.prepare(corpus, pretrained, join(settings)), resolved={})
+        prepared = prepare_corpus(corpus, pretrained, join(settings))
     else:
-        prepared = finetune.prepare(settings, pretrained)
-    task = prepared.task
+        prepared = prepare(replace(job, given=settings))
+    task, data, loaded = prepared
     if task.head.bare:
         raise InputError(
             f"compress keeps what each row's loss needs, and in the {task.name} task no row has a loss by itself. "
             "For a smaller file: truestep export --format onnx --int8"
         )
-    if task.against_methods and settings.teacher_weight:
+    if not task.divergence and settings.teacher_weight:
         raise InputError(
-            f"a teacher does not combine with the {task.name} task: {task.against_methods}. Give --teacher-weight 0."
+            f"a teacher does not combine with the {task.name} task: {task.divergence.reason}. Give --teacher-weight 0."
         )
-    if prepared.loaded.new or prepared.loaded.added:
+    if loaded.new or loaded.added:
         raise InputError(f"{settings.model} was not trained for this task with these labels. Fine-tune it first.")
-    if prepared.evals and not (settings.eval or settings.glue or (prepared.digests and seen_by(pretrained.name))):
+    if data.evals and not (settings.eval or settings.glue or (data.digests and seen_by(pretrained.name))):
         warn(
             f"the scores are on rows held out of --train, and {settings.model} has no record of what it "
             "trained on. It may have trained on these. For scores on other rows, give --eval."
@@ -134,16 +143,16 @@ def _model_and_data(settings: CompressSettings, pretrained: Pretrained) -> Model
     return prepared
 
 
-def _teaching(settings: CompressSettings, dense: Pretrained, task: Task) -> dict[str, Any]:
+def _teacher(settings: CompressSettings, dense: Pretrained, task: Task) -> Teacher | None:
     if settings.teacher_weight == 0 or 0 in (settings.epochs, settings.steps):
-        return {}
+        return None
     teacher, hidden = Pretrained(settings.teacher) if settings.teacher else dense, settings.teacher_hidden_weight
     if hidden is None:
         # Only the dense model's states mean the same as the compressed one's. A whole vocabulary teaches enough alone.
         is_own = Path(teacher.name).resolve() == Path(dense.name).resolve()
         hidden = _HIDDEN_WEIGHT if is_own and not task.head.vocabulary else 0.0
     say(f"Recovering towards the outputs{' and hidden states' if hidden else ''} of {teacher.name}.")
-    return {"teacher": teacher.name, "teacher_hidden_weight": hidden}
+    return Teacher(teacher.name, hidden)
 
 
 def _counts(model: Any) -> dict[str, int]:

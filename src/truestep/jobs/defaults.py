@@ -5,40 +5,47 @@ from typing import Any
 from truestep.core.errors import InputError
 from truestep.core.messages import say
 from truestep.core.settings import flag
-from truestep.jobs.fit import ModelAndData
+from truestep.jobs.fit import complete
 from truestep.jobs.head import against_mean, against_probe
-from truestep.jobs.schedules import derive_schedule
+from truestep.jobs.prepared import Prepared, columns_of
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.averaging import averaging_block
+from truestep.parallel.join import join
 from truestep.runs.migrate import recorded_in
+from truestep.tasks.parts.schedule import Given
 from truestep.tasks.settings import TaskSettings
 
 _ENOUGH_ROWS_PER_OUTPUT = 1000  # For a head that starts at random.
 _ENOUGH_HELD_OUT = 200  # To tell a better epoch from a luckier one.
 
 
-def choose_defaults(given: FinetuneSettings, prepared: ModelAndData) -> dict[str, Any]:
-    """A value for each setting that is open. A run that is resumed keeps those it began with."""
-    task = prepared.task
+def complete_settings(given: FinetuneSettings, prepared: Prepared, **fixed: Any) -> FinetuneSettings:
+    chosen = join(given).on_main(lambda: choose_defaults(given, prepared))
+    return complete(given, prepared, **columns_of(prepared.task.schema) | chosen | fixed)
+
+
+def choose_defaults(given: FinetuneSettings, prepared: Prepared) -> dict[str, Any]:
+    """Choose a value for each setting that is open. A run that is resumed keeps those it began with."""
+    task, config = prepared.task, prepared.loaded.model.config.get_text_config()
     for name in TaskSettings.names():
         if not (given.is_open(name) or name in task.defaults):
             raise InputError(f"{flag(name)} has no effect, since this task is {task.name}. Leave it out.")
-    schedule = derive_schedule(given, task, len(prepared.train), prepared.loaded.model.config.get_text_config())
-    own = {name: value for name, value in task.defaults.items() if name not in schedule}
-    derived = _head(given, prepared) | schedule | own | {"select": _selection(given, prepared)}
+    fixed = Given(given.epochs, given.steps, given.batch_size, given.lora_rank)
+    schedule = task.schedule.choose(fixed, len(prepared.data.train), config)
+    found = {**_head(given, prepared), **schedule, **task.defaults, "select": _selection(given, prepared)}
     if given.steps is not None:
-        del derived["epochs"]
-    recorded = recorded_in(given.folder(prepared.task.name)) if given.resume else {}
-    chosen = {name: recorded.get(name, value) for name, value in derived.items() if given.is_open(name)}
+        del found["epochs"]
+    recorded = recorded_in(given.folder(task.name)) if given.resume else {}
+    chosen = {name: recorded.get(name, value) for name, value in found.items() if given.is_open(name)}
     if not recorded:
         _announce(chosen)
     return chosen
 
 
-def _head(given: FinetuneSettings, prepared: ModelAndData) -> dict[str, Any]:
+def _head(given: FinetuneSettings, prepared: Prepared) -> dict[str, Any]:
     task, head_init = prepared.task, given.head_init
     if head_init == "auto":
-        few_rows = len(prepared.train) < _ENOUGH_ROWS_PER_OUTPUT * len(task.output_names)
+        few_rows = len(prepared.data.train) < _ENOUGH_ROWS_PER_OUTPUT * len(task.head.output_names)
         head_init = "probe" if few_rows and against_probe(prepared) is None else "random"
     # For a pair, the first token does better: that is where pretraining compares two texts.
     gains = head_init == "probe" and len(task.schema.text) == 1 and against_mean(given, prepared) is None
@@ -46,17 +53,17 @@ def _head(given: FinetuneSettings, prepared: ModelAndData) -> dict[str, Any]:
     return {"head_init": head_init, "pooling": "mean" if gains or averages else "stock"}
 
 
-def _selection(given: FinetuneSettings, prepared: ModelAndData) -> str:
-    by_loss = prepared.task.head.vocabulary and not prepared.task.has_choices  # A few rows have many targets.
+def _selection(given: FinetuneSettings, prepared: Prepared) -> str:
+    by_loss = "perplexity" in prepared.task.scorer.names  # A few rows have many targets.
     wants_best = given.eval or given.glue or given.metric or given.patience or by_loss
-    noisy = any(len(held_out) < _ENOUGH_HELD_OUT for held_out in prepared.evals.values())
+    noisy = any(len(held_out) < _ENOUGH_HELD_OUT for held_out in prepared.data.evals.values())
     # Until thresholds are tuned, at the end, the scores say more about the thresholds than about the epoch.
-    is_untuned = prepared.task.has_thresholds and bool(prepared.evals)
+    is_untuned = bool(prepared.task.thresholds) and bool(prepared.data.evals)
     return "last" if (noisy or is_untuned) and not wants_best else "best"
 
 
 def _announce(chosen: dict[str, Any]) -> None:
-    """The numbers always, and a choice where it is not the plain one."""
+    """Print the numbers always, and a choice where it is not the plain one."""
     shown = {name: value for name, value in chosen.items() if value not in ("random", "stock", "best")}
     flags = [f"{flag(name)} {value if isinstance(value, str) else format(value, 'g')}" for name, value in shown.items()]
     if flags:

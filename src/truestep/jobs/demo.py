@@ -10,7 +10,7 @@ from truestep.core.errors import InputError
 from truestep.core.messages import say
 from truestep.core.yaml_file import read_mapping
 from truestep.jobs.launch import finetune
-from truestep.jobs.serving.predictor import load
+from truestep.serving.predictor import load
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TICKETS = Path(__file__).parent / "demo_data" / "tickets.csv"

@@ -4,10 +4,10 @@ The run folder is the last model's from the start. A fold trains in a folder ins
 """
 
 import gc
-import io
 import math
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack, redirect_stderr
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -17,25 +17,23 @@ import numpy as np
 
 from truestep.core.callbacks import Callback
 from truestep.core.errors import InputError, RunError
-from truestep.core.examples import Examples, Integers, Schema
-from truestep.core.messages import plural, say, warn
-from truestep.data.formats.cells import listing
+from truestep.core.examples import Examples, Integers
+from truestep.core.messages import plural, say, show, warn
 from truestep.data.holdout import classes_in_one_fold
 from truestep.data.tokens.store import ExampleStore
-from truestep.jobs.defaults import choose_defaults
-from truestep.jobs.finetune import encode_splits, load_model_for
-from truestep.jobs.fit import ModelAndData, plan_run
+from truestep.jobs.defaults import complete_settings
+from truestep.jobs.finetune import with_options
+from truestep.jobs.fit import plan_run
 from truestep.jobs.fold_scores import with_folds
 from truestep.jobs.head import against_probe, start_head
-from truestep.jobs.identity import began_earlier
-from truestep.jobs.inputs.encode import encode
-from truestep.jobs.inputs.splits import load_splits
-from truestep.jobs.seen import inherited
+from truestep.jobs.job import Job, open_job
+from truestep.jobs.prepared import Data, encode_splits, load_model_for, read_splits
 from truestep.jobs.settings import FinetuneSettings
-from truestep.models.loading import Pretrained
 from truestep.parallel.join import join
+from truestep.readers.formats.cells import listing
 from truestep.runs.folder import RunFolder
-from truestep.tasks.table import task_for, trained_for
+from truestep.runs.migrate import Migration
+from truestep.tasks.table import task_for
 from truestep.training.fingerprint import identity_of
 from truestep.training.loop import Loop
 from truestep.training.result import RunResult
@@ -45,98 +43,90 @@ from truestep.training.spec import RunSpec
 
 
 def cross_validate(given: FinetuneSettings, callbacks: Sequence[Callback] = ()) -> RunResult:
-    world, rows = join(given), _Rows()
+    job, world = open_job(given), join(given)
+    data, folds, scored = world.on_main(lambda: _read(job))
+    show(data.notes)
+    plan = _plan_whole(job, data)
+    folder, how_to_resume = RunFolder(plan.settings.out or ""), plan.how_to_resume
+    # Every run shares the settings that all rows have led to, and continues what is in its folder.
+    settings = cast(FinetuneSettings, plan.settings).replace(resume=True, overwrite=False)
     with ExitStack() as stack:
-        plan = plan_run(given, rows.prepare_first)
-        folder, how_to_resume = RunFolder(plan.settings.out or ""), plan.how_to_resume
         world.on_main(lambda: stack.enter_context(folder.locked()))
         world.on_main(partial(_claim, folder, plan))
-        # From here on, every run continues what is in its folder.
-        settings = cast(FinetuneSettings, plan.settings).replace(resume=True, overwrite=False)
         del plan  # Else its model would stay in memory beside the next.
-        while (fold := len(world.on_main(folder.fold_scores))) < (given.folds or 0):
-            train, held = rows.split(fold)
-            say(f"Fold {fold + 1} of {given.folds}: training without its {plural(len(held), 'row')}.")
+        while (fold := len(world.on_main(folder.fold_scores))) < len(scored):
+            say(f"Fold {fold + 1} of {len(scored)}: training without its {plural(len(scored[fold]), 'row')}.")
+            train = ExampleStore(data.train[row] for row in np.flatnonzero(folds != fold).tolist())
             own = settings.replace(out=str(folder.fold_path(fold)), track=())
-            spec = replace(rows.plan(own, train=train, test=None, unseen={}, digests=None), how_to_resume=how_to_resume)
-            if not (loop := _run_fold(spec, held, folder, callbacks)).finished:
+            spec = _plan(job, own, replace(data, train=train, test=None, unseen={}, digests=None))
+            if not (
+                loop := _run_fold(replace(spec, how_to_resume=how_to_resume), scored[fold], folder, callbacks)
+            ).finished:
                 return RunResult(folder.path, loop.state.step, complete=False)
             del spec, loop
-        folds = world.on_main(folder.fold_scores)
-    _warn_of_shortcoming(folds)
+        scores = world.on_main(folder.fold_scores)
+    _warn_of_shortcoming(scores)
     say("The folds are scored. The model that is kept trains on all rows.")
-    spec = rows.plan(settings)
-    metric = task_for(rows.schema).metric_names[0]
-    return run(replace(spec, addendum=lambda details, _: with_folds(details, folds, metric)), callbacks)
+    metric = task_for(data.schema).scorer.names[0]
+    spec = replace(_plan(job, settings, data), addendum=lambda details, _: with_folds(details, scores, metric))
+    return run(spec, callbacks)
 
 
-class _Rows:
-    """The files, read and tokenised once for all the runs."""
-
-    schema: Schema
-    data: dict[str, Any]
-    folds: Integers  # Each training row's.
-    held: list[Examples]  # What each fold is scored on.
-
-    def prepare_first(self, given: FinetuneSettings, pretrained: Pretrained) -> ModelAndData:
-        """Read the files, and derive from all rows the settings that every fold then shares."""
-        world = join(given)
-        self.schema, self.data, self.folds, self.held = world.on_main(lambda: _read(given, pretrained))
-        prepared = load_model_for(given, pretrained, self.schema, self.data)
-        defaults = world.on_main(lambda: choose_defaults(given, prepared)) | {"select": "last"}
-        settings = given.replace(**defaults)
-        # This model never trains, so a probe has only to be refused here, where it cannot be fitted.
-        start_head(settings if against_probe(prepared) else settings.replace(head_init="random"), prepared)
-        return replace(prepared, resolved=prepared.resolved | defaults)
-
-    def plan(self, settings: FinetuneSettings, **changes: Any) -> RunSpec:
-        """A run from the pretrained model, on the data with these changes."""
-
-        def prepare(settings: FinetuneSettings, pretrained: Pretrained) -> ModelAndData:
-            prepared = load_model_for(settings, pretrained, self.schema, self.data | changes)
-            start_head(settings, prepared)
-            return prepared
-
-        gc.collect()  # The last model sits in reference cycles, and this one needs its memory.
-        with redirect_stderr(io.StringIO()):  # Its notes were given when the first was prepared.
-            return plan_run(settings, prepare)
-
-    def split(self, fold: int) -> tuple[Examples, Examples]:
-        """The other folds' examples, and this one's."""
-        examples = self.data["train"]
-        return ExampleStore(examples[row] for row in np.flatnonzero(self.folds != fold)), self.held[fold]
-
-
-def _read(
-    settings: FinetuneSettings, pretrained: Pretrained
-) -> tuple[Schema, dict[str, Any], Integers, list[Examples]]:
-    splits = load_splits(settings, settings.seed, trained_for(pretrained), inherited(settings))
+def _read(job: Job[FinetuneSettings]) -> tuple[Data, Integers, list[Examples]]:
+    """Read and tokenise the files, once for all the runs. Also return each row's fold, and what each is scored on."""
+    splits = read_splits(job)
     task, folds = task_for(splits.schema), splits.folds
-    assert folds is not None
-    if task.needs_reference:
+    reader = task.reader
+    assert folds is not None and reader
+    if task.reference:
         raise InputError(
-            f"--folds does not combine with the {splits.schema.task} task, whose runs would each score every row with "
+            f"--folds does not combine with the {task.name} task, whose runs would each score every row with "
             "the starting model again. Give --eval or --holdout."
         )
-    if lonely := classes_in_one_fold(splits.train, folds, task.classes):
+    if lonely := classes_in_one_fold(splits.train, folds, reader.classes):
         names = listing([splits.schema.labels[index] for index in lonely])
         warn(f"some classes have all their rows in one fold, whose model cannot learn them: {names}.")
-    schema, data = encode_splits(splits, settings, pretrained)
+    data = encode_splits(job, splits)
+    encoder = task_for(data.schema, job.pretrained.tokenizer).encoder
 
     def scored(fold: int) -> Examples:
         own, others = (list(compress(splits.train, side)) for side in (folds == fold, folds != fold))
-        if began_earlier(settings) or (records := task.scored_apart(own, others)) is own:
-            return ExampleStore(data["train"][row] for row in np.flatnonzero(folds == fold))
-        return encode(records, schema, pretrained.tokenizer)
+        if encoder and (records := reader.scored_apart(own, others)) is not own:
+            return encoder.again(records)
+        return ExampleStore(data.train[row] for row in np.flatnonzero(folds == fold).tolist())
 
-    return schema, data, folds, [scored(fold) for fold in range(settings.folds or 0)]
+    return data, folds, [scored(fold) for fold in range(job.given.folds or 0)]
+
+
+def _plan_whole(job: Job[FinetuneSettings], data: Data) -> RunSpec:
+    """Plan a run on all rows, for its settings, its refusals and its notes. Its model never trains."""
+    prepared = load_model_for(job, data)
+    show(prepared.loaded.notes)
+    settings = complete_settings(job.given, prepared, select="last")
+    # A probe has only to be refused here, where it cannot be fitted.
+    show(start_head(settings if against_probe(prepared) else settings.replace(head_init="random"), prepared))
+    plan = plan_run(job, settings, prepared)
+    show(plan.notes)
+    return plan
+
+
+def _plan(job: Job[FinetuneSettings], settings: FinetuneSettings, data: Data) -> RunSpec:
+    """Plan a run from the pretrained model, without the notes that `_plan_whole` has shown."""
+    gc.collect()  # The last model sits in reference cycles, and this one needs its memory.
+    migration = join(settings).on_main(lambda: Migration.of(settings.out, resume=True))
+    job = replace(job, given=settings, migration=migration, started=time.perf_counter())
+    prepared = load_model_for(job, data)
+    start_head(settings, prepared)
+    return replace(plan_run(job, settings, with_options(job, settings, prepared)), notes=())
 
 
 def _claim(folder: RunFolder, plan: RunSpec) -> None:
-    """As the last model's run would, so that a stop in any fold leaves a run to resume or overwrite."""
+    """Claim the folder as the last model's run would, so that a stop in any fold leaves a run to resume."""
     config = plan.settings.replace(resume=False, overwrite=False, stop_after=None).to_dict()
     engine: Any = None  # A job takes its digests before there is one.
-    folder.claim(plan.settings, config, plan.derived, identity_of(config, plan.contents(engine)))
+    folder.claim(
+        plan.settings, config, plan.derived, plan.migration.identity(identity_of(config, plan.contents(engine)))
+    )
     if (result := folder.result()) is not None and "folds" not in result:
         raise InputError(f"{folder.path} was completed without --folds. Give --overwrite, or another --out.")
 
@@ -158,7 +148,9 @@ def _run_fold(spec: RunSpec, held: Examples, folder: RunFolder, callbacks: Seque
         raise RunError("the loss on this fold is not finite, so no model is saved. Lower --lr.")
     say("On that fold: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()) + ".")
     scores = {"examples": len(held), "metrics": metrics, "seconds": sum(loop.seconds.values())}
-    loop.world.on_main(lambda: folder.finish_fold(scores | {"warning": spec.task and spec.task.shortcoming(outcomes)}))
+    loop.world.on_main(
+        lambda: folder.finish_fold(scores | {"warning": spec.task and spec.task.scorer.shortcoming(outcomes)})
+    )
     if loop.signal:  # It came during the last update, when a run goes on to its end.
         say(f"Stopped after this fold. {spec.how_to_resume}")
         exit_for(loop.signal)
@@ -166,7 +158,7 @@ def _run_fold(spec: RunSpec, held: Examples, folder: RunFolder, callbacks: Seque
 
 
 def _warn_of_shortcoming(folds: Sequence[dict[str, Any]]) -> None:
-    """One small fold may be unlucky."""
+    """Warn if most folds fall short. One small fold may be unlucky."""
     warnings = [fold["warning"] for fold in folds if fold["warning"]]
     if len(warnings) > len(folds) / 2:
         warn(f"{len(warnings)} of {len(folds)} folds fall short. On the first of them, {warnings[0]}")

@@ -1,8 +1,7 @@
 """How a classifier's head starts: what it reads of a text, and the probe that gives it its first weights."""
 
-import io
 from collections.abc import Sequence
-from contextlib import redirect_stderr
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,43 +11,38 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Example
+from truestep.core.examples import Example, targets_of
 from truestep.core.keys import derive
-from truestep.core.messages import plural, say
+from truestep.core.messages import Note, plural, say
 from truestep.data.plan import Permutation
 from truestep.engine.batch_loss import Limit
-from truestep.engine.example_loss import split_examples
-from truestep.jobs.fit import ModelAndData
+from truestep.jobs.prepared import Prepared
 from truestep.jobs.settings import FinetuneSettings
-from truestep.models.averaging import add_averaging, averaging_block, can_average, remove_averaging
+from truestep.models.averaging import AVERAGING, averaging_block, can_average, remove_averaging
 from truestep.models.choose import choose_runner
 from truestep.models.loading import linear_layers
 from truestep.models.runner import Runner
+from truestep.models.transforms import transform
 from truestep.parallel.join import join
 from truestep.runs.folder import RunFolder
-from truestep.tasks.task import Task
 from truestep.training.evaluation import TaskEvaluator
-from truestep.training.probe import Loss, fit_probe
+from truestep.training.probe import ProbeLoss, fit_probe, inputs_of, probe_loss, takes_probe
 
 _MOST_ROWS = 4096
 _ROWS_TO_CENTRE = 128
 _SPREAD = 0.5  # Of what enters the head's activation. At this size, tanh is nearly linear.
 
 
-def takes_probe(task: Task) -> bool:
-    return task.head.pooled and task.head.problem_type is not None
-
-
-def against_probe(prepared: ModelAndData) -> str | None:
-    """Why the head cannot start from a probe, if it cannot."""
+def against_probe(prepared: Prepared) -> str | None:
+    """Say why the head cannot start from a probe, if it cannot."""
     task, loaded = prepared.task, prepared.loaded
     if not takes_probe(task):
         return f"a probe needs labels or a value for each text, and this task is {task.name}"
     return None if loaded.added or _head_is_new(loaded.model, loaded.new) else "the model's own head is kept"
 
 
-def against_mean(settings: FinetuneSettings, prepared: ModelAndData) -> str | None:
-    """Why the head cannot read the mean of the tokens, if it cannot."""
+def against_mean(settings: FinetuneSettings, prepared: Prepared) -> str | None:
+    """Say why the head cannot read the mean of the tokens, if it cannot."""
     task, model = prepared.task, prepared.loaded.model
     if task.head.bare:
         return f"the {task.name} task pools as the model's own files say, and else by the mean"
@@ -63,63 +57,66 @@ def against_mean(settings: FinetuneSettings, prepared: ModelAndData) -> str | No
     return None if _head_is_new(model, prepared.loaded.new) else "the model's own head is kept, and it reads one token"
 
 
-def start_head(settings: FinetuneSettings, prepared: ModelAndData) -> None:
+def start_head(settings: FinetuneSettings, prepared: Prepared) -> list[Note]:
     """Act on --pooling and --head-init, neither of which is auto any more."""
     if settings.head_init == "probe" and (reason := against_probe(prepared)):
         raise InputError(f"--head-init probe cannot be used: {reason}. Leave it out.")
     if settings.pooling == "mean" and (reason := against_mean(settings, prepared)):
         raise InputError(f"--pooling mean cannot be used: {reason}. Leave it out.")
-    if prepared.task.head.pooled:
-        _set_pooling(settings, prepared)
-    world = join(settings)
-    if settings.head_init == "probe" and not world.on_main(lambda: _has_checkpoint(settings, prepared)):
+    notes, world = _set_pooling(settings, prepared) if prepared.task.head.pooled else [], join(settings)
+    if settings.head_init == "probe" and not world.on_main(lambda: _has_checkpoint(settings)):
         # One process fits it, so that all start from the same bits.
         prepared.loaded.model.load_state_dict(world.on_main(lambda: _probe(settings, prepared)), strict=False)
+    return notes
 
 
-def score_old_head(settings: FinetuneSettings, prepared: ModelAndData) -> dict[str, Any]:
+def score_old_head(settings: FinetuneSettings, prepared: Prepared) -> dict[str, Any]:
     """Score a head that has gained classes, before they are fitted. Until then it answers as the starting model did."""
-    task, train = prepared.task, prepared.train
-    evaluator = TaskEvaluator(_own_runner(settings, prepared.loaded.model, [train[0]]), task)
-    evaluations = {name: evaluator(examples).metrics for name, examples in prepared.evals.items()}
-    scores = {"evaluations": evaluations, "test": prepared.test and evaluator(prepared.test).metrics}
-    prepared.loaded.model.cpu()
-    return scores
+    task, data, loaded = prepared
+
+    def score() -> dict[str, Any]:
+        evaluator = TaskEvaluator(_own_runner(settings, loaded.model, [data.train[0]]), task)
+        evaluations = {name: evaluator(examples).metrics for name, examples in data.evals.items()}
+        scores = {"evaluations": evaluations, "test": data.test and evaluator(data.test).metrics}
+        loaded.model.cpu()
+        return scores
+
+    return join(settings).on_main(score)
 
 
 def _own_runner(settings: FinetuneSettings, model: Any, samples: Sequence[Example]) -> Runner:
     # A model that is about to be split may not fit on one device.
     device = torch.device("cpu") if settings.splits_weights else join(settings).device
-    with redirect_stderr(io.StringIO()):  # The run itself says how it executes, once.
-        return choose_runner(model.to(device), samples[:3], device, packing=not settings.no_packing)
+    return choose_runner(model.to(device), samples[:3], device, packing=not settings.no_packing)
 
 
-def _set_pooling(settings: FinetuneSettings, prepared: ModelAndData) -> None:
+def _set_pooling(settings: FinetuneSettings, prepared: Prepared) -> list[Note]:
     model = prepared.loaded.model
     averages = averaging_block(model) is not None
     if settings.pooling == "mean" and not averages:
-        say("Adding a frozen block that averages each text's tokens. It is saved with the model (--pooling).")
-        add_averaging(model)
-    elif settings.pooling == "stock" and averages:
+        transform(model, AVERAGING)
+        return [Note("Adding a frozen block that averages each text's tokens. It is saved with the model (--pooling).")]
+    if settings.pooling == "stock" and averages:
         if not _head_is_new(model, prepared.loaded.new):
             raise InputError("--pooling stock cannot be used: the model's head was trained on the mean. Leave it out.")
-        say("Removing the model's averaging block, as --pooling stock asks.")
         remove_averaging(model)
+        return [Note("Removing the model's averaging block, as --pooling stock asks.")]
+    return []
 
 
-def _has_checkpoint(settings: FinetuneSettings, prepared: ModelAndData) -> bool:
-    """A probe changes only weights that train, so a checkpoint replaces all of it."""
-    checkpoints = RunFolder(settings.folder(prepared.task.name)).checkpoints
+def _has_checkpoint(settings: FinetuneSettings) -> bool:
+    """Tell whether the run resumes from a checkpoint, which replaces all that a probe would change."""
+    checkpoints = RunFolder(settings.out or "").checkpoints
     return settings.resume and any(checkpoints.damage(step) is None for step in reversed(checkpoints.steps()))
 
 
-def _probe(settings: FinetuneSettings, prepared: ModelAndData) -> dict[str, Tensor]:
+def _probe(settings: FinetuneSettings, prepared: Prepared) -> dict[str, Tensor]:
     """Fit the head to the frozen model, and return the weights that have changed."""
-    model, train = prepared.loaded.model, prepared.train
-    task = prepared.task.for_training(settings, (train[row].target for row in range(len(train))))
+    model, train = prepared.loaded.model, prepared.data.train
+    task = replace(prepared.task, objective=prepared.task.objective.for_training(settings, targets_of(train)))
     rows = Permutation(len(train), derive(settings.seed, "probe"))[np.arange(min(len(train), _MOST_ROWS))]
-    sample = [task.prepare(train[row], settings.seed, None) for row in rows.tolist()]
-    kept = len(task.output_names) - prepared.loaded.added if prepared.loaded.added else 0
+    sample = [task.objective.prepare(train[row], settings.seed, None) for row in rows.tolist()]
+    kept = len(task.head.output_names) - prepared.loaded.added if prepared.loaded.added else 0
     part = "classes" if kept else "head"
     say(f"Fitting the new {part} to the frozen model on {plural(len(sample), 'row')} (--head-init).")
 
@@ -142,37 +139,13 @@ def _probe(settings: FinetuneSettings, prepared: ModelAndData) -> dict[str, Tens
     return {key: weight.detach().cpu() for key, weight in changed.items()}
 
 
-def probe_loss(task: Task, examples: Sequence[Example]) -> Loss:
-    targets, weights = (torch.from_numpy(task.collate(examples)[key]) for key in ("targets", "weights"))
-    # This loss is a mean over labels, and each label should weigh against the penalty as it would alone.
-    scale = len(task.output_names) if task.head.problem_type == "multi_label_classification" else 1
-    return lambda logits, rows: scale * (task.losses(logits, targets[rows]) * weights[rows]).sum()
-
-
-def _beside(start: Tensor, loss: Loss, changes: Tensor, rows: Tensor) -> Tensor:
-    """The loss of the `start` logits, with `changes` added to the last outputs."""
+def _beside(start: Tensor, loss: ProbeLoss, changes: Tensor, rows: Tensor) -> Tensor:
+    """Compute the loss of the `start` logits, with `changes` added to the last outputs."""
     return loss(start[rows] + F.pad(changes, (start.shape[1] - changes.shape[1], 0)), rows)
 
 
-def inputs_of(layer: nn.Module, runner: Runner, examples: Sequence[Example], limit: Limit) -> Tensor:
-    """What a layer of the head takes for each example. The output layer is linear, so windows may be averaged here."""
-    taken: list[Tensor] = []
-    by_row: dict[int, Tensor] = {}
-    # The model returns it in place of its logits, since a decoder picks each text's row only after its output layer.
-    output = linear_layers(runner.model)[-1][1]
-    with (
-        runner.inferring(),
-        layer.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])),
-        output.register_forward_hook(lambda *_: taken.pop()),
-    ):
-        for part in split_examples(examples, limit, runner):
-            inputs = runner(part).logits.cpu().split([len(example.sequences) for example in part])
-            by_row |= {example.row: windows.mean(0) for example, windows in zip(part, inputs, strict=True)}
-    return torch.stack([by_row[example.row] for example in examples])
-
-
 def _pass_through(layer: nn.Linear, inputs: Tensor) -> None:
-    """The layer between the pooling and the output was made for one token. Let it centre and scale the mean."""
+    """Make the layer between the pooling and the output, which was made for one token, centre and scale the mean."""
     centre = inputs.mean(0)
     scale = _SPREAD / (inputs - centre).square().mean().sqrt().clamp(min=1e-2)
     layer.weight.data.copy_(scale * torch.eye(len(centre)))

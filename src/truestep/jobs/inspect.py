@@ -7,14 +7,15 @@ from itertools import groupby
 from typing import Any
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Record, Schema
-from truestep.core.messages import plural
+from truestep.core.examples import Record
+from truestep.core.messages import plural, show
 from truestep.core.settings import Source
-from truestep.data.formats.cells import listing, quote
-from truestep.jobs.inputs.encode import encode, refuse_idle_template
-from truestep.jobs.inputs.reading import Reading, read_first
-from truestep.jobs.inputs.settings import ColumnSettings
-from truestep.tasks.table import task_class, task_classes, task_for, trained_for
+from truestep.readers.formats.cells import listing, quote
+from truestep.readers.reader import Reader
+from truestep.readers.reading import Reading, read_first
+from truestep.readers.settings import ColumnSettings
+from truestep.tasks.parts.encoder import refuse_idle
+from truestep.tasks.table import TASKS, readers, task_for, trained_for
 
 SHOWN_ROWS = 3
 SHOWN_CLASSES = 30
@@ -27,12 +28,13 @@ def inspect(
     if chat_template and not model:
         raise InputError("--chat-template has no effect without --model, whose tokens it would arrange.")
     pretrained = _open(model, chat_template) if model else None
-    reading = read_first(file, columns, trained_for(pretrained) if pretrained else None)
-    schema, records = reading.schema, reading.records
-    task = task_for(schema)
+    reading = read_first(file, readers(), columns, trained_for(pretrained) if pretrained else None)
+    schema, records, task = reading.schema, reading.records, task_for(reading.schema)
     # The last task takes any table, so without labels it says nothing.
-    is_guess = not schema.label and type(task) is [*task_classes(reads_rows=True)][-1]
-    counts = Counter(index for record in records if record.target is not None for index in task.classes(record))
+    is_guess = not schema.label and task.name == [*TASKS][-1]
+    counts = Counter(
+        index for record in records if record.target is not None for index in reading.reader.classes(record)
+    )
     summary = {
         "rows": len(records),
         "left_out": {reason: len(places) for reason, places in reading.left_out.items()},
@@ -41,16 +43,16 @@ def inspect(
         "label": schema.label,
         "task": None if is_guess else schema.task,
         "labels": {name: counts[index] for index, name in enumerate(schema.labels)},
-        "first": _shown(records[0], schema) if records else None,
+        "first": _shown(records[0], reading.reader) if records else None,
     }
-    refuse_idle_template(chat_template, schema)
+    refuse_idle(task.encoder, task.name, {"chat_template": chat_template})
     if pretrained and records and (schema.label or not task.head.vocabulary):
         summary["tokens"] = _tokens(reading, pretrained)
     print(json.dumps(summary) if as_json else "\n".join(_lines(reading, summary)))
 
 
-def _shown(record: Record, schema: Schema) -> dict[str, Any]:
-    label = None if record.target is None else task_for(schema).shown_target(record)
+def _shown(record: Record, reader: Reader) -> dict[str, Any]:
+    label = None if record.target is None else reader.shown_target(record)
     return {"text": list(record.texts), "label": label} | ({"choices": list(record.choices)} if record.choices else {})
 
 
@@ -64,9 +66,11 @@ def _tokens(reading: Reading, pretrained: Any) -> dict[str, Any]:
     tokenizer = pretrained.tokenizer
     known = trained_for(pretrained)
     windows = known is not None and known.windows and known.task == reading.schema.task
-    schema = replace(reading.schema, windows=windows)
-    schema = task_class(schema.task).fitted(schema, pretrained, known.max_length if known else None)
-    examples = encode(reading.records, schema, tokenizer, name=reading.name)
+    encoder = task_for(replace(reading.schema, windows=windows)).encoder
+    assert encoder
+    encoder = encoder.given(encoder.fitted(pretrained, known.max_length if known else None), tokenizer)
+    examples, _, notes = encoder(reading.records, reading.name)
+    show(notes)
     first = [tokenizer.convert_ids_to_tokens(sequence.ids.tolist()) for sequence in examples[0].sequences]
     summary = {"mean": round(float(examples.lengths.mean()), 1), "most": int(examples.lengths.max()), "first": first}
     if any(sequence.read is not None for sequence in examples[0].sequences):
@@ -83,7 +87,7 @@ def _tokens(reading: Reading, pretrained: Any) -> dict[str, Any]:
 
 
 def _marked(ids: list[int], trained: list[int], tokenizer: Any, joined: bool) -> str:
-    """The sequence with «» around the tokens that are trained on: as running text, or token by token."""
+    """Write the sequence with «» around the tokens that are trained on: as running text, or token by token."""
     if not joined:
         tokens = enumerate(tokenizer.convert_ids_to_tokens(ids))
         return " ".join(f"«{token}»" if at in trained else token for at, token in tokens)
@@ -106,7 +110,7 @@ def _lines(reading: Reading, summary: dict[str, Any]) -> list[str]:
             lines.append(f"{'':>9}  and {rest:,} more, the smallest with {plural(min(counts.values()), 'row')}")
     lines += ["", "First rows:"] if reading.records else []
     for record in reading.records[:SHOWN_ROWS]:
-        label = _shown(record, reading.schema)["label"]
+        label = _shown(record, reading.reader)["label"]
         target = "" if label is None else f" -> {listing(map(str, label if isinstance(label, list) else [label]))}"
         lines.append("  " + " ".join(quote(text, 100) for text in record.texts) + target)
         lines += [f"    {index}: {quote(choice, 100)}" for index, choice in enumerate(record.choices)]

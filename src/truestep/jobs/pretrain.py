@@ -5,23 +5,29 @@ from collections.abc import Sequence
 from truestep.core.callbacks import Callback
 from truestep.core.errors import InputError
 from truestep.core.examples import Schema
-from truestep.core.messages import say
+from truestep.core.messages import say, show
 from truestep.data.corpus.sequences import load_corpus
-from truestep.jobs.fit import ModelAndData, fit
+from truestep.jobs.fit import complete, plan_run
+from truestep.jobs.job import open_job
+from truestep.jobs.prepared import Data, Prepared
 from truestep.jobs.settings import PretrainSettings
+from truestep.models.averaging import fit_averaging
 from truestep.models.embedded import EmbeddedTokens
 from truestep.models.loading import Pretrained
 from truestep.parallel.join import join
 from truestep.parallel.world import World
-from truestep.tasks.table import task_class, task_classes, task_for, trained_for
+from truestep.tasks.table import CORPUS_TASKS, task_for, task_named, trained_for
 from truestep.training.result import RunResult
+from truestep.training.run import run
 
 
-def pretrain(settings: PretrainSettings, callbacks: Sequence[Callback] = ()) -> RunResult:
-    return fit(settings, prepare, callbacks)
+def pretrain(given: PretrainSettings, callbacks: Sequence[Callback] = ()) -> RunResult:
+    job = open_job(given)
+    prepared = prepare_corpus(job.given, job.pretrained, join(given))
+    return run(plan_run(job, complete(job.given, prepared, objective=prepared.task.name), prepared), callbacks)
 
 
-def prepare(settings: PretrainSettings, pretrained: Pretrained, world: World | None = None) -> ModelAndData:
+def prepare_corpus(settings: PretrainSettings, pretrained: Pretrained, world: World) -> Prepared:
     pretrained.refuse_encoder_decoder(
         "and pretrain has no objective for one. `finetune` trains it on sources and targets"
     )
@@ -34,8 +40,8 @@ def prepare(settings: PretrainSettings, pretrained: Pretrained, world: World | N
     loaded = pretrained.load(
         task.head, seed=settings.seed, dropout=settings.dropout, from_scratch=settings.from_scratch
     )
-    task.set_up(loaded.model)
-    on_main = (world or join(settings)).on_main
+    show([*loaded.notes, *task.head.set_up(loaded.model), *fit_averaging(loaded.model, task.head)])
+    on_main = world.on_main
     splits = load_corpus(settings, schema, pretrained.tokenizer, settings.seed, causal=task.head.causal, once=on_main)
     embedded = EmbeddedTokens(loaded.model, pretrained.tokenizer)
 
@@ -44,12 +50,12 @@ def prepare(settings: PretrainSettings, pretrained: Pretrained, world: World | N
             embedded.check_corpus(corpus, name)
 
     on_main(check_tokens)
-    return ModelAndData(task, splits.train, splits.evals, splits.test, loaded, resolved={"objective": objective})
+    return Prepared(task, Data(schema, splits.train, splits.evals, splits.test), loaded)
 
 
 def _usual_objective(pretrained: Pretrained) -> str:
     known = trained_for(pretrained)
-    is_causal = pretrained.tokenizer.mask_token_id is None or (known is not None and task_class(known.task).head.causal)
-    objective = next(kind.name for kind in task_classes(reads_rows=False) if kind.head.causal == is_causal)
+    is_causal = pretrained.tokenizer.mask_token_id is None or (known is not None and task_named(known.task).head.causal)
+    objective = next(name for name in CORPUS_TASKS if task_named(name).head.causal == is_causal)
     say(f"Using the {objective} objective (--objective).")
     return objective

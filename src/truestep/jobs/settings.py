@@ -8,11 +8,12 @@ from typing import Any, ClassVar, Literal, Self
 from truestep.core.errors import InputError
 from truestep.core.settings import Settings, setting
 from truestep.data.corpus.settings import CorpusSettings
-from truestep.jobs.inputs.settings import DataSettings, FoldSettings
+from truestep.data.settings import DataSettings, FoldSettings
 from truestep.jobs.saved_settings import merged
 from truestep.lowrank.settings import CompressionSettings
 from truestep.models.settings import LoraSettings, ModelSettings, StorageSettings
 from truestep.tasks.settings import TaskSettings
+from truestep.tasks.table import TaskColumns
 from truestep.training.settings import TaskRunSettings
 
 
@@ -27,7 +28,7 @@ class JobSettings(StorageSettings, ModelSettings, TaskRunSettings):
 
     @classmethod
     def gather(cls, given: dict[str, Any], config: str | Path | None = None) -> Self:
-        """`given` over the settings in a YAML file. A resume that names no model takes the run's own file."""
+        """Lay `given` over the settings in a YAML file. A resume that names no model takes the run's own file."""
         if config is None and given.get("resume") and given.get("out") and not given.get("model"):
             saved = Path(given["out"], "config.yaml").expanduser()
             config = saved if saved.is_file() else None
@@ -68,7 +69,7 @@ class HeadSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(TaskSettings, HeadSettings, FoldSettings, DataSettings, JobSettings):
+class FinetuneSettings(TaskSettings, HeadSettings, FoldSettings, TaskColumns, DataSettings, JobSettings):
     job = "finetune"
 
     epochs: float | None = setting(
@@ -96,7 +97,7 @@ class PretrainSettings(CorpusSettings, JobSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompressSettings(CompressionSettings, DataSettings, JobSettings):
+class CompressSettings(CompressionSettings, TaskColumns, DataSettings, JobSettings):
     job = "compress"
     refused = dict.fromkeys(
         (*LoraSettings.names(), "quantize", "no_merge"), "LoRA adapts frozen layers, and compress replaces them"
@@ -125,18 +126,8 @@ class CompressSettings(CompressionSettings, DataSettings, JobSettings):
     def conversion(self) -> str | None:
         return self.attention if self.kv_heads or self.attention_window else None
 
-    def resolved(self) -> Self:
-        return super().resolved().replace(keep=self.kept)
-
-
-@dataclass(frozen=True, kw_only=True)
-class BenchSettings(Settings):
-    title = "measurement"
-
-    batch_size: int = setting(1, "Texts in a batch.", at_least=1)
-    length: int | None = setting(None, "Tokens in a text: 128 if not given, or the most that all can take.", at_least=2)
-    threads: int | None = setting(None, "CPU threads; all cores if not given.", at_least=1)
-    device: str = setting("auto", "cpu, cuda, cuda:N or mps. ONNX folders run on the CPU.")
+    def completed(self, **found: Any) -> Self:
+        return super().completed(keep=self.kept, **found)
 
 
 JOBS: dict[str, type[JobSettings]] = {kind.job: kind for kind in (FinetuneSettings, PretrainSettings, CompressSettings)}

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from truestep.core.errors import InputError, RunError, file_error, first_line
-from truestep.core.messages import aligned, plural, say
-from truestep.data.formats.hub import is_on_hub
+from truestep.core.messages import aligned, plural, say, show
 from truestep.jobs.grid import Combination, read_sweep
 from truestep.jobs.launch import launch
-from truestep.jobs.saved_settings import as_first_released, with_defaults
+from truestep.jobs.saved_settings import with_defaults
 from truestep.jobs.settings import CompressSettings, JobSettings
 from truestep.lowrank.settings import CONVERSIONS
+from truestep.readers.formats.hub import is_on_hub
 from truestep.runs.files import to_json, write_whole
-from truestep.runs.folder import FORMAT_VERSION, REVISION, RunFolder
-from truestep.runs.migrate import SECOND_RELEASE
+from truestep.runs.folder import FORMAT_VERSION, RunFolder
+from truestep.runs.migrate import sweep_defaults, sweep_run
 from truestep.runs.reports.pages import setting
 from truestep.runs.reports.ranking import Ranking, Trial, rank, write_results
 from truestep.runs.reports.saved import read_json
@@ -34,16 +34,10 @@ def sweep(file: str, out: str) -> bool:
     for combination in combinations:
         _check_files(combination, file)
     with RunFolder(folder).locked():
-        # A sweep that the first release began keeps its defaults, so that its runs stay comparable.
-        earlier = read_json(folder / "sweep.json")
-        derives = earlier.get("derives", not earlier)
-        if not derives:
-            combinations = [replace(one, settings=as_first_released(one.settings)) for one in combinations]
-        revision = earlier.get("revision", 1) if earlier else REVISION
-        if revision < 2:
-            say("As an earlier release began this sweep, its runs all keep that release's hold-out and labels.")
-            combinations = [replace(one, settings=with_defaults(one.settings, SECOND_RELEASE)) for one in combinations]
-        _claim(folder, combinations, derives, revision)
+        header, values, notes = sweep_defaults(read_json(folder / "sweep.json"))
+        show(notes)
+        combinations = [replace(one, settings=with_defaults(one.settings, values)) for one in combinations]
+        _claim(folder, combinations, header)
         trials = [_trial(combination, folder) for combination in combinations]
         waiting = [place for place, trial in enumerate(trials) if not trial.result]
         say(f"{plural(len(trials), 'run')}, of which {len(trials) - len(waiting):,} finished earlier.")
@@ -51,7 +45,7 @@ def sweep(file: str, out: str) -> bool:
         for place in waiting:
             combination = combinations[place]
             say(f"\n[{place + 1}/{len(trials)}] {combination.name}")
-            settings = combination.settings if derives else combination.settings.resolved()
+            settings = sweep_run(combination.settings, header)
             try:
                 error = _run(settings.replace(out=str(folder / combination.name), resume=True))
             except (KeyboardInterrupt, SystemExit):
@@ -72,7 +66,7 @@ def _check_files(combination: Combination, file: str) -> None:
                 raise InputError(f'{file}: {name} "{path}" does not exist. Paths start from the current folder.')
 
 
-def _claim(folder: Path, combinations: Sequence[Combination], derives: bool, revision: int) -> None:
+def _claim(folder: Path, combinations: Sequence[Combination], header: dict[str, Any]) -> None:
     """Note what each run is asked to be, so that an edited sweep never takes an old run for a new one."""
     earlier = read_json(folder / "sweep.json").get("runs")
     for path in (folder / "report.html", folder / "results.csv") if earlier is None else ():
@@ -87,7 +81,7 @@ def _claim(folder: Path, combinations: Sequence[Combination], derives: bool, rev
         if (folder / name / "run.json").exists():
             if name not in runs:
                 raise InputError(f"{folder / name} holds a run that is not this sweep's. Choose another --out.")
-            # A sweep that an earlier release began could not convert attention.
+            # A conversion that the run does not record is one that it did not have.
             for key, was in (dict.fromkeys(CONVERSIONS, setting(None)) | runs[name]).items():
                 if asked.get(key, was) != was:
                     raise InputError(
@@ -95,7 +89,7 @@ def _claim(folder: Path, combinations: Sequence[Combination], derives: bool, rev
                         "Change it back, delete that run, or choose another --out."
                     )
         runs[name] = asked
-    content = {"format_version": FORMAT_VERSION, "derives": derives, "revision": revision, "runs": runs}
+    content = {"format_version": FORMAT_VERSION, **header, "runs": runs}
     write_whole(folder / "sweep.json", to_json(content, indent=2) + "\n")
 
 

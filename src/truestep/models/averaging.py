@@ -10,8 +10,11 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
+from truestep.core.examples import Head
+from truestep.core.messages import Note
 from truestep.models.architectures import block_list, find_blocks
 from truestep.models.dropout import rate_names
+from truestep.models.transforms import Stage, Transform
 
 _GAIN = 100.0  # Leaves 1% of the first token, and room for outliers in fp16.
 
@@ -40,7 +43,7 @@ def can_average(model: Any) -> bool:
 
 
 def averaging_block(model: Any) -> nn.Module | None:
-    """It is known by its weights, so a block that other code has trained since counts as an ordinary one."""
+    """Find the model's averaging block by its weights. One that other code has trained since is an ordinary one."""
     if not can_average(model):
         return None
     block, paths = find_blocks(model)[-1], _FAMILIES[model.config.model_type]
@@ -50,14 +53,28 @@ def averaging_block(model: Any) -> nn.Module | None:
     return block if torch.equal(value.weight.cpu(), torch.eye(value.in_features)) else None
 
 
-def add_averaging(model: Any) -> None:
+def _add(model: Any) -> None:
     block = _new_block(model)
     _blocks(model).append(block)
     model.config.num_hidden_layers += 1
-    freeze(block)
+    _freeze(block)
 
 
-def freeze(block: nn.Module) -> None:
+AVERAGING = Transform(Stage.AVERAGING, _add)
+
+
+def fit_averaging(model: Any, head: Head) -> list[Note]:
+    """Freeze the averaging block that a model comes with, or remove it if the head reads each token."""
+    if (block := averaging_block(model)) is None:
+        return []
+    _freeze(block)
+    if head.pooled:
+        return []
+    remove_averaging(model)
+    return [Note("Removing the model's averaging block, since this task reads each token.")]
+
+
+def _freeze(block: nn.Module) -> None:
     block.requires_grad_(False)
     for module in block.modules():  # The head has its own dropout.
         for name in ["p"] if isinstance(module, nn.Dropout) else rate_names(module):

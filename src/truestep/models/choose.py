@@ -13,7 +13,7 @@ from truestep.core.devices import own_generators
 from truestep.core.errors import first_line
 from truestep.core.examples import Example
 from truestep.core.forward import Request
-from truestep.core.messages import say, warn
+from truestep.core.messages import Note
 from truestep.core.patching import assigned, in_mode
 from truestep.models.architectures import is_encoder_decoder, text_model
 from truestep.models.dropout import dropout_rate
@@ -29,42 +29,37 @@ _MOST_GAIN = 1000.0  # Within fp16's range.
 
 
 def choose_runner(
-    model: Any,
-    samples: Sequence[Example],
-    device: torch.device,
-    *,
-    packing: bool = True,
-    keyed: bool = True,
-    **options: Any,
+    model: Any, samples: Sequence[Example], device: torch.device, *, packing: bool = True, **options: Any
 ) -> Runner:
-    """The fastest runner that gives the stock model's outputs on `samples`. `options` are those of `Runner`.
+    """Find the fastest runner that gives the stock model's outputs on `samples`. Its `notes` say why it is that one.
 
-    Without `keyed`, a padded model draws all of its own dropout masks.
+    `options` are those of `Runner`.
     """
     probe, padded = probe_from(samples), _padded(model, device=device, **options)
     runner: Runner = padded
     with abridged(model, device):
         if not packing:
-            if keyed:
-                say("Running padded, as --no-packing asks.")
+            runner.notes.append(Note("Running padded, as --no-packing asks."))
         elif isinstance(outcome := _try_packing(padded, probe, options), str):
-            say(f"Running padded: packed, this {model.config.model_type} model {outcome}.")
+            runner.notes.append(Note(f"Running padded: packed, this {model.config.model_type} model {outcome}."))
         else:
             runner = outcome
         if runner is padded:
-            warn_if_it_sees_padding(model, samples, device)
+            runner.notes += if_it_sees_padding(model, samples, device)
         if runner.chunks_vocabulary and probe[0].sequences[-1].read is not None:
             with _large_logits(padded, probe):
                 _check_vocabulary_loss(runner, probe, _logits(padded, probe))
-        if runner is padded and keyed:
+        if runner is padded:
             padded.learn_dropout(probe)
     return runner
 
 
-def warn_if_it_sees_padding(model: Any, samples: Sequence[Example], device: torch.device | None = None) -> None:
+def if_it_sees_padding(model: Any, samples: Sequence[Example], device: torch.device | None = None) -> list[Note]:
+    """Return a warning if the stock model's outputs change with the padding."""
     padded, probe = _padded(model, device=device), probe_from(samples)
-    if _fault(lambda: torch.cat([_logits(padded, [one]) for one in probe]), _logits(padded, probe)):
-        warn("this model's outputs depend on the padding, so its updates depend on how a batch is split.")
+    sees = _fault(lambda: torch.cat([_logits(padded, [one]) for one in probe]), _logits(padded, probe))
+    warning = "this model's outputs depend on the padding, so its updates depend on how a batch is split."
+    return [Note(warning, "warning")] if sees else []
 
 
 def draws_own_masks(runner: Runner, samples: Sequence[Example]) -> bool:
@@ -79,7 +74,7 @@ def _padded(model: Any, **options: Any) -> PaddedRunner | PaddedPairRunner:
 
 
 def _try_packing(padded: Runner, probe: Sequence[Example], options: dict[str, Any]) -> Runner | str:
-    """The packed runner, or what is wrong with it."""
+    """Return the packed runner, or what is wrong with it."""
     if not (text_model(padded.model)._can_set_attn_implementation() and padded.blocks):
         return "would attend across sequences, since it does not use transformers' attention interface"
     kinds: list[Callable[..., Runner]] = [partial(PackedRunner, prunes=prunes) for prunes in (True, False)]
@@ -121,13 +116,13 @@ def _training_logits(runner: Runner, examples: Sequence[Example], seed: int) -> 
 
 
 def _large_logits(padded: Runner, probe: Sequence[Example]) -> RemovableHandle:
-    """A soft cap hardly changes a new model's small logits, so for a while the head's input is made larger."""
+    """Scale up the head's input for a while, since a soft cap hardly changes a new model's small logits."""
     gain = (_LARGE_LOGIT / _logits(padded, probe).abs().max()).clamp(1, _MOST_GAIN).item()
     return padded.decoder.register_forward_pre_hook(lambda _, args: (args[0] * gain, *args[1:]))
 
 
 def _check_vocabulary_loss(runner: Runner, probe: Sequence[Example], logits: Tensor) -> None:
-    """A head may do something to its logits that the chunked loss does not know of."""
+    """Turn the chunked loss off if the head does something to its logits that it does not know of."""
     targets = logits.argmin(-1)
     expected = F.cross_entropy(logits, targets, reduction="sum")
     parts = targets.cpu().split([len(example.target) for example in probe])
@@ -135,7 +130,7 @@ def _check_vocabulary_loss(runner: Runner, probe: Sequence[Example], logits: Ten
     with runner.inferring():
         fault = _fault(lambda: runner(labelled, Request(("vocabulary_loss",))).vocabulary_loss, expected)
     if fault:
-        say(f"Taking the stock loss: in chunks, this model's head {fault}.")
+        runner.notes.append(Note(f"Taking the stock loss: in chunks, this model's head {fault}."))
         runner.chunks_vocabulary = False
 
 

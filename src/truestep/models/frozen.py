@@ -16,20 +16,20 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from truestep.core.errors import InputError, first_line
-from truestep.core.matmul import linear
-from truestep.core.messages import say
+from truestep.core.messages import Note
 from truestep.core.patching import in_mode, wrap
 from truestep.core.precision import computing_type
 from truestep.core.weights import HALF, is_stored, widen
 from truestep.lowrank.layer import is_dense
 from truestep.models.architectures import find_blocks, is_router, tower_weights
 from truestep.models.call import current, within_call
+from truestep.models.onednn import linear
 from truestep.models.probe import abridged, plain_input
 from truestep.models.quantized import Packing, is_quantized, packing_of
 from truestep.models.slabs import product, slabs
 
 
-def keep_narrow(model: Any) -> None:
+def keep_narrow(model: Any) -> list[Note]:
     """Let the large matrices stay as they are, and widen the rest."""
     tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
     large = {weight for module in (*find_blocks(model), *tables) for weight in module.parameters() if weight.ndim > 1}
@@ -44,8 +44,9 @@ def keep_narrow(model: Any) -> None:
         kind = model.config.model_type
         if is_quantized(model):
             raise InputError(f"this {kind} model cannot run in 4 bits: it {fault}. Leave out --quantize.")
-        say(f"Holding all weights in fp32: with narrower ones, this {kind} model {fault}.")
         widen(model.parameters())
+        return [Note(f"Holding all weights in fp32: with narrower ones, this {kind} model {fault}.")]
+    return []
 
 
 def widen_around(outer: nn.Module, holder: nn.Module) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -18,10 +18,9 @@ from transformers.utils import cached_file
 from truestep.core.errors import InputError
 from truestep.core.examples import Head, Schema
 from truestep.core.keys import seed_from
-from truestep.core.messages import plural, say, warn
+from truestep.core.messages import Note, plural, show, warn
 from truestep.core.weights import mark_as_stored, widen
 from truestep.data.corpus.cache import cache_folder
-from truestep.data.formats.cells import listing
 from truestep.models.architectures import text_model, tower_weights
 from truestep.models.compressed import compressed_config, is_compressed_folder
 from truestep.models.dropout import rate_names
@@ -29,12 +28,14 @@ from truestep.models.embedded import embedded_tokens
 from truestep.models.frozen import keep_narrow
 from truestep.models.lora import load_adapter
 from truestep.models.mapped import spilled_to
-from truestep.models.quantized import is_quantized, quantize
+from truestep.models.quantized import QUANTISING, is_quantized
 from truestep.models.saving import FORMAT_VERSION, SCHEMA_FILE
 from truestep.models.sources import base_of, locate, read_config_file, reading, weights_checksum
 from truestep.models.templates import read_chat_template
+from truestep.models.transforms import transform
 from truestep.models.unmerged import Base, is_unmerged
 from truestep.models.weights import read_generation_config, read_model
+from truestep.readers.formats.cells import listing
 from truestep.runs.folder import RunFolder
 
 BLOCK_LENGTH = 512
@@ -53,7 +54,6 @@ class Pretrained:
             warn(f"the run in {run.path} is not complete, so this is the model of the run that it is to replace.")
         self.read_json = cache(self._read_json)  # On the hub, each look is a request.
         self.compressed = is_compressed_folder(self.name)
-        self.keeps_towers = True  # A run of the first release goes on with the model as that loaded it.
         with reading(self.name, "config"):
             self.config = self._read_config()
             self.saved_schema = self._read_schema()
@@ -69,7 +69,7 @@ class Pretrained:
             self.tokenizer.chat_template = read_chat_template(chat_template)
 
     def max_length(self, asked: int | None, flag: str = "--max-length", *, of_target: bool = False) -> int:
-        """The length asked for if the model can take it, else the model's own limit."""
+        """Return the length asked for if the model can take it, else the model's own limit."""
         config = self.config.get_text_config()
         names = (f"max_{'decoder' if of_target else 'encoder'}_position_embeddings", *_LIMITS)
         limit = next(filter(None, (getattr(config, name, None) for name in names)), None)
@@ -84,7 +84,7 @@ class Pretrained:
         return asked or (usual if limit - _RESERVED_POSITIONS <= usual < limit else limit)
 
     def block_length(self, asked: int | None) -> int:
-        """The length of the sequences that a corpus is divided into. A short one loses no text."""
+        """Choose the length of the sequences that a corpus is divided into. A short one loses no text."""
         length = self.max_length(asked)
         return asked or min(BLOCK_LENGTH, length, self.tokenizer.model_max_length)
 
@@ -110,7 +110,7 @@ class Pretrained:
         renew_head: bool = False,
         added: int = 0,
     ) -> "Loaded":
-        """The model with this head. One that it has is kept if its shape fits, unless `renew_head` is given.
+        """Load the model with this head. One that it has is kept if its shape fits, unless `renew_head` is given.
 
         The last `added` outputs are new ones, which that head gains.
         Large matrices stay in their files, and in their stored type, until a strategy places those that train.
@@ -129,22 +129,22 @@ class Pretrained:
                 new |= _renew_output_layer(model)
             if added:
                 _add_outputs(model, outputs)
-            if self.quantize and not is_quantized(model):
-                quantize(model)
-            keep_narrow(model)
+            notes = [*_quantised(model, self.quantize), *keep_narrow(model)]
         if not from_scratch:
-            self._report_new(model, head, new, outputs[len(outputs) - added :])
-        if self.keeps_towers and (towers := tower_weights(model)):
-            say(f"Training the text part. The other {len(towers):,} tensors are frozen, and saved as they are.")
+            notes += self._describe_new(model, head, new, outputs[len(outputs) - added :])
+        if towers := tower_weights(model):
+            others = f"The other {len(towers):,} tensors are frozen, and saved as they are."
+            notes.append(Note(f"Training the text part. {others}"))
             for weight in towers:
                 weight.requires_grad_(False)
         elif config.get_text_config() is not config and text_model(model) is model:
-            warn(f"as {head.description}, {self.name} is its text part alone, and is saved without its other towers.")
+            alone = f"{self.name} is its text part alone, and is saved without its other towers"
+            notes.append(Note(f"as {head.description}, {alone}.", "warning"))
         self.ensure_padding_token(model, head)
-        return Loaded(model, frozenset(new), added)
+        return Loaded(model, frozenset(new), added, notes)
 
     def ensure_padding_token(self, model: Any, head: Head) -> None:
-        """Stock decoders find a text's last token by the padding after it, and a saved model has to work there."""
+        """Give the config and the tokenizer one padding token, by which stock decoders find a text's last token."""
         config, tokenizer = model.config.get_text_config(), self.tokenizer
         own = getattr(config, "pad_token_id", None)
         if not (head.pooled or head.bare) or (own is not None and _is_encoder(config)):
@@ -157,18 +157,17 @@ class Pretrained:
         tokenizer.padding_side = "right"  # On the left, it would shift the positions of a model such as GPT-2.
 
     def load_trained(self, head: Head, *, narrow: bool = False) -> Any:
-        """The model as it was saved, for inference. None of its weights may be missing.
+        """Load the model as it was saved, for inference. None of its weights may be missing.
 
         It is in fp32, unless it is to stay `narrow`, comes quantised, or is an adapter on a model that may be large.
         """
         with reading(self.name, "weights"):
             model, new = self._load_weights(head, self._read_config(), from_scratch=False)
-            if self.quantize and not is_quantized(model):
-                quantize(model)
+            show(_quantised(model, self.quantize))
             if is_unmerged(self.name):
                 new -= self._add_adapter(model)
             elif narrow or is_quantized(model):
-                keep_narrow(model)
+                show(keep_narrow(model))
             else:
                 widen([*model.parameters(), *model.buffers()])
         if new := {name for name in new if not (head.bare and "pooler" in name)}:  # Only a head would read that.
@@ -178,13 +177,11 @@ class Pretrained:
         return model.eval()
 
     def _add_adapter(self, model: Any) -> set[str]:
-        """Returns the names of the weights that it has supplied."""
+        """Add the folder's adapter, and return the names of the weights that it has supplied."""
         base, source = Base.read(self.name), base_of(self.name)
         if weights_checksum(source) != base.checksum:
             raise InputError(f"{source} has other weights than when the adapter in {self.name} was trained on it.")
-        if base.quantize and not is_quantized(model):
-            quantize(model)
-        keep_narrow(model)
+        show([*_quantised(model, base.quantize), *keep_narrow(model)])
         read_generation_config(model, self.name)
         return load_adapter(model, Path(self.name))
 
@@ -223,7 +220,7 @@ class Pretrained:
                 "`finetune --task seq2seq` teaches it to write each row's answer"
             )
         auto = getattr(transformers, head.auto_class)
-        if head.causal and self.keeps_towers and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        if head.causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             auto = transformers.AutoModelForImageTextToText  # The causal class may hold the text part alone.
         if type(config) not in auto._model_mapping or (head.causal and _is_encoder(config)):
             raise InputError(
@@ -236,16 +233,18 @@ class Pretrained:
             return model, set()
         return read_model(base_of(self.name) if is_unmerged(self.name) else self.name, auto, config)
 
-    def _report_new(self, model: Any, head: Head, new: set[str], added: Sequence[str]) -> None:
+    def _describe_new(self, model: Any, head: Head, new: set[str], added: Sequence[str]) -> Iterator[Note]:
         prefix = f"{model.base_model_prefix}."
         if body := sorted(name for name in new if name.startswith(prefix) and "pooler" not in name):
-            warn(f"{self.name} lacks {len(body)} of the model's own weights, such as {body[0]}; they start at random.")
+            lack = f"{self.name} lacks {len(body)} of the model's own weights, such as {body[0]}"
+            yield Note(f"{lack}; they start at random.", "warning")
         elif head.vocabulary and new:
-            warn(f"{self.name} has no language-model head; it starts at random.")
+            yield Note(f"{self.name} has no language-model head; it starts at random.", "warning")
         elif added and not new:
-            say(f"Keeping the model's head, which gains {plural(len(added), 'class', 'classes')}: {listing(added)}.")
+            gains = plural(len(added), "class", "classes")
+            yield Note(f"Keeping the model's head, which gains {gains}: {listing(added)}.")
         elif not (head.vocabulary or head.bare or new):
-            say("Keeping the model's head, which fits the task and the labels.")
+            yield Note("Keeping the model's head, which fits the task and the labels.")
 
 
 @dataclass(frozen=True)
@@ -253,12 +252,17 @@ class Loaded:
     model: Any
     new: frozenset[str]  # The weights that start at random.
     added: int = 0  # The outputs that a trained head has gained, which are its last.
+    notes: Sequence[Note] = ()
 
     def start_outputs_at(self, bias: np.ndarray) -> None:
-        """A trained output layer stays as it is, and a decoder's has no bias."""
+        """Set the bias of a new output layer. A trained one stays as it is, and a decoder's has none."""
         name, layer = _output_layer(self.model)
         if f"{name}.bias" in self.new:
             layer.bias.data.copy_(torch.from_numpy(bias))
+
+
+def _quantised(model: Any, how: str | None) -> list[Note]:
+    return transform(model, QUANTISING) if how and not is_quantized(model) else []
 
 
 def refuse_unfit(config: Any, name: str) -> None:
@@ -281,7 +285,7 @@ def _output_layer(model: Any) -> tuple[str, nn.Linear]:
 
 
 def linear_layers(model: Any) -> list[tuple[str, nn.Linear]]:
-    """The head's come last, also in XLM-R, which declares its head before its body."""
+    """List the linear layers with the head's last, also in XLM-R, which declares its head before its body."""
     body = set(getattr(model, "base_model", model).modules())
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     return sorted(layers, key=lambda layer: layer[1] not in body)

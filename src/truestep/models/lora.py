@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from truestep.core.errors import InputError, require
 from truestep.core.examples import Head
 from truestep.core.keys import seed_from
-from truestep.core.messages import say
+from truestep.core.messages import Note
 from truestep.core.weights import is_stored, widen
 from truestep.lowrank.layer import is_dense
 from truestep.models.architectures import find_blocks
@@ -21,6 +21,7 @@ from truestep.models.compressed import is_compressed
 from truestep.models.frozen import widen_around
 from truestep.models.quantized import dequantize, seen_as_fp32
 from truestep.models.settings import LoraSettings
+from truestep.models.transforms import Stage, Transform, forget_transforms, transform
 from truestep.models.unmerged import ADAPTER_WEIGHTS
 
 TOKEN_ROWS = "trainable_tokens_delta"  # In the names of the parameters that hold single tokens' rows.
@@ -57,7 +58,9 @@ class Lora:
         whole = of_head | {name for name, _ in model.named_parameters() if name in new}
         tables = _named_tables(model, settings.lora_targets)
         whole |= {name for table in tables.values() for name, _ in model.get_submodule(table).named_parameters(table)}
-        layers, experts = _targets(model, tuple(name for name in settings.lora_targets if name not in tables))
+        layers, experts, self.notes = _targets(
+            model, tuple(name for name in settings.lora_targets if name not in tables)
+        )
         # peft loads a copy of each table that trained, so two that are one are both saved.
         tied = bool(tables) and model.get_output_embeddings() is not None and _is_tied(model)
         self._trains_tied_tables = tied
@@ -82,7 +85,7 @@ class Lora:
         self._describe_base(model, head)
 
     def _describe_base(self, model: Any, head: Head) -> None:
-        """What peft's auto classes need to load the model under the adapter, from any working folder."""
+        """Note what peft's auto classes need to load the model under the adapter, from any working folder."""
         source = model.name_or_path
         source = str(Path(source).resolve()) if source and Path(source).is_dir() else source
         self.config.base_model_name_or_path = source
@@ -91,7 +94,7 @@ class Lora:
             self.config.auto_mapping = {"base_model_class": head.auto_class, "parent_library": "transformers"}
 
     def save(self, model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """In peft's format. `weights` has the values of the model's parameters, by their first names."""
+        """Save the adapter in peft's format. `weights` has the parameters' values, by their first names."""
         first_names = {weight: name for name, weight in model.named_parameters()}
         trained = {
             _saved_name(name): weights[first_names[weight]].detach().contiguous().clone()
@@ -109,7 +112,7 @@ class Lora:
 
 
 def load_adapter(model: Any, folder: Path) -> set[str]:
-    """Returns the names of the weights that it has supplied."""
+    """Add a saved adapter to the model, and return the names of the weights that it has supplied."""
     config = require("peft", "lora").LoraConfig.from_pretrained(folder)
     config.modules_to_save = config.task_type = None
     _inject(model, config)
@@ -142,13 +145,17 @@ def make_stock(module: nn.Module, *, merges: bool = True) -> None:
             adapter.merge()
         module.set_submodule(name, adapter.get_base_layer())
     vars(module).pop("peft_config", None)
+    forget_transforms(module)
 
 
 def _inject(model: Any, config: Any) -> None:
+    def add_adapters(model: Any) -> None:
+        with seen_as_fp32(module for block in find_blocks(model) for module in block.modules()):
+            require("peft", "lora").inject_adapter_in_model(copy.deepcopy(config), model)
+
     for table in config.trainable_token_indices or ():  # peft keeps single rows in their table's type.
         widen(weight for weight in model.get_submodule(table).parameters() if is_stored(weight))
-    with seen_as_fp32(module for block in find_blocks(model) for module in block.modules()):
-        require("peft", "lora").inject_adapter_in_model(copy.deepcopy(config), model)
+    transform(model, Transform(Stage.ADAPTERS, add_adapters))
     for layer in model.modules():
         if isinstance(layer, require("peft.tuners.lora", "lora").ParamWrapper):  # It adds to the experts in their type.
             widen_around(layer, layer.get_base_layer())
@@ -159,7 +166,7 @@ def _saved_name(name: str) -> str:
 
 
 def _token_rows(model: Any, tokens: Sequence[int], whole: Collection[str]) -> dict[str, list[int]]:
-    """By layer. peft itself ties the output layer's rows to the embeddings', where the model ties the two."""
+    """List the rows to train, by layer. Where the model ties its two tables, peft ties their rows itself."""
     if not tokens:
         return {}
     embeddings, output = model.get_input_embeddings(), model.get_output_embeddings()
@@ -178,12 +185,12 @@ def _is_tied(model: Any) -> bool:
 
 
 def _named_tables(model: Any, wanted: tuple[str, ...]) -> dict[str, str]:
-    """The input and output embeddings among the targets. They train in full."""
+    """Find the input and output embeddings among the targets. They train in full."""
     return {target: name for target in wanted for name in _table_names(model) if _ends_with(name, target)}
 
 
-def _targets(model: Any, wanted: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """The layers, and the tensors that hold all of a layer's experts. By full name, so that no other matches."""
+def _targets(model: Any, wanted: tuple[str, ...]) -> tuple[list[str], list[str], list[Note]]:
+    """Find the layers to adapt, and the tensors that hold a layer's experts, by full names that match no other."""
     blocks = set(find_blocks(model)) - {averaging_block(model)}
     inside = {module for block in blocks for module in block.modules()}
     modules = {name: module for name, module in model.named_modules() if module in inside}
@@ -204,9 +211,9 @@ def _targets(model: Any, wanted: tuple[str, ...]) -> tuple[list[str], list[str]]
             known = dict.fromkeys(name.rpartition(".")[2] for name in (*layers, *stacked, *_table_names(model)))
             raise InputError(f'--lora-targets: the model has no layer called "{target}". It has {", ".join(known)}.')
     chosen = {name for target in wanted for name in matching(target)} if wanted else set(layers)
-    if stacked and chosen.isdisjoint(stacked):
-        say("LoRA leaves the experts as they are. To adapt them too, add `experts` to --lora-targets.")
-    return [name for name in layers if name in chosen], [name for name in stacked if name in chosen]
+    experts = [name for name in stacked if name in chosen]
+    left = Note("LoRA leaves the experts as they are. To adapt them too, add `experts` to --lora-targets.")
+    return [name for name in layers if name in chosen], experts, [left] if stacked and not experts else []
 
 
 def _ends_with(name: str, ending: str) -> bool:

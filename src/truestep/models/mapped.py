@@ -5,30 +5,16 @@ So every process can build the whole model, and only the part that it keeps ever
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import core_model_loading
+from torch import nn
 
-from truestep.core.patching import assigned
-from truestep.core.weights import HALF
 from truestep.runs.files import writing
 
 _SMALL = 2**20  # Bytes.
-
-
-def in_stored_types() -> AbstractContextManager[None]:
-    """transformers builds an fp32 model, and a tensor of a half type goes into it as it is. A cast would be a copy."""
-
-    def read(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = stored[...]
-        return tensor.to(device=device, dtype=None if tensor.dtype in HALF else dtype)
-
-    return assigned(core_model_loading, "_materialize_copy", read)
 
 
 @contextmanager

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from truestep.core.errors import InputError, require
-from truestep.core.messages import say
+from truestep.core.messages import Note
 from truestep.core.patching import assigned
 from truestep.core.weights import is_stored, mark_as_stored
 from truestep.lowrank.layer import is_dense
 from truestep.models.architectures import find_blocks, is_router
 from truestep.models.averaging import averaging_block
+from truestep.models.transforms import Stage, Transform
 
 _STATE = ".weight.quant_state.bitsandbytes__"
 
@@ -76,20 +77,24 @@ def logical_sizes(model: nn.Module) -> dict[str, int]:
     return {name: weight.numel() * (1 + (weight.dtype == torch.uint8)) for name, weight in model.named_parameters()}
 
 
-def quantize(model: Any) -> None:
-    """The blocks' linear layers, in NF4 with quantised scales. On the CPU, so that every layout gets the same bits."""
+def quantize(model: Any) -> list[Note]:
+    """Pack the blocks' linear layers in NF4 with quantised scales. On the CPU, every layout gets the same bits."""
     blocks = [block for block in dict.fromkeys(find_blocks(model)) if block is not averaging_block(model)]
     layers = [
         layer for block in blocks for name, layer in block.named_modules() if is_dense(layer) and not is_router(name)
     ]
     if not layers:
         raise InputError("--quantize finds no linear layer in this model's blocks. Leave it out.")
-    say(f"Quantising {len(layers)} layers to 4 bits.")
+    notes = [Note(f"Quantising {len(layers)} layers to 4 bits.")]
     if any(weight.ndim == 3 for block in blocks for name, weight in block.named_parameters() if "experts" in name):
-        say("The experts stay in their stored type.")
+        notes.append(Note("The experts stay in their stored type."))
     for layer in layers:
         weight = layer.get_parameter("weight").detach()
         _pack(layer, *_library().quantize_4bit(weight, compress_statistics=True, quant_type="nf4"))
+    return notes
+
+
+QUANTISING = Transform(Stage.QUANTISING, quantize)
 
 
 def dequantize(model: nn.Module) -> None:

@@ -17,6 +17,7 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Example
 from truestep.core.forward import Outputs, Request
 from truestep.core.keys import derive
+from truestep.core.messages import Note
 from truestep.core.patching import Wrapper, assigned, in_mode, wrapped
 from truestep.models.architectures import find_blocks
 from truestep.models.budget import BlockSize, Room, token_budget
@@ -76,6 +77,7 @@ class Runner(ABC):
             *grouped_experts(self.blocks),
             *(leaner_norms(self.blocks) if self.device.type == "cuda" else ()),
         ]
+        self.notes: list[Note] = []  # From the start-up comparison.
         self.compiler: BlockCompiler | None = None
         self._installation: ExitStack | None = None
 

@@ -2,29 +2,29 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
-from transformers import GenerationConfig, PreTrainedModel, modeling_utils
+from transformers import PreTrainedModel
 from transformers.utils import logging as library_logging
 
 from truestep.core.examples import Schema
-from truestep.core.patching import assigned
+from truestep.core.transformers_patches import patched
 from truestep.models.compressed import has_own_format, save_compressed
 from truestep.runs.files import follow_umask
 
 SCHEMA_FILE = "truestep.json"
-_LATER_KEYS = ("windows", "max_target_length", "options")  # Without them it is version 1, which every release reads.
-FORMAT_VERSION = 2  # Only a model with windows has it, which the first release would read as cut off.
+_LATER_KEYS = ("windows", "max_target_length", "options")  # Without them the file has format version 1.
+FORMAT_VERSION = 2
 LARGEST_SHARD = "5GB"
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without transformers' report on the weights it loads or saves: we say what matters of it ourselves."""
+    """Silence transformers' report on the weights it loads or saves: we say what matters of it ourselves."""
     verbosity = library_logging.get_verbosity()
     library_logging.set_verbosity_error()
     hook = library_logging.set_tqdm_hook(lambda make, args, options: make(*args, **options | {"disable": True}))
@@ -35,16 +35,10 @@ def quietly() -> Iterator[None]:
         library_logging.set_verbosity(verbosity)
 
 
-def as_published() -> AbstractContextManager[None]:
-    """transformers loads a generation config with, say, a temperature and no `do_sample`, but refuses to save it."""
-    return assigned(GenerationConfig, "validate", lambda *args, **options: None)
-
-
 def save_model(model: Any, tokenizer: Any, schema: Schema | None, folder: Path) -> None:
-    """A module that is not a Hugging Face model is saved as model.safetensors alone."""
+    """Save a model and its description. A module that is not a Hugging Face model becomes model.safetensors alone."""
     folder.mkdir(parents=True, exist_ok=True)
-    # To unwrap a model, accelerate imports DeepSpeed, which takes seconds and prints to stdout. Ours is never wrapped.
-    with quietly(), as_published(), assigned(modeling_utils, "unwrap_model", lambda model: model):
+    with quietly(), patched("saving"):
         if isinstance(model, PreTrainedModel) and has_own_format(model):
             model.config.architectures = [type(model).__name__]
             save_compressed(model, model.state_dict(), folder)
@@ -62,12 +56,13 @@ def save_model(model: Any, tokenizer: Any, schema: Schema | None, folder: Path) 
 
 
 def save_description(tokenizer: Any, schema: Schema | None, folder: Path) -> None:
-    """How to read text for the model."""
+    """Save the tokenizer and the schema, which say how to read text for the model."""
     if tokenizer is not None:
         with quietly():
             tokenizer.save_pretrained(folder)
     if schema is not None:
         content = {"format_version": FORMAT_VERSION, **asdict(schema)}
+        del content["cuts"]
         later = {name: value for name in _LATER_KEYS if (value := content.pop(name))}
         content |= later or {"format_version": 1}
         (folder / SCHEMA_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

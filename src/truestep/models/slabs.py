@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.core.matmul import linear
+from truestep.models.onednn import linear
 
 _WHOLE_UP_TO, _IN_A_SLAB = 2**24, 2**22  # Elements.
 

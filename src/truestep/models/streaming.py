@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor, nn
-from transformers import modeling_utils
 from transformers.core_model_loading import revert_weight_conversion
 
 from truestep.core.errors import RunError
 from truestep.core.examples import Schema
-from truestep.core.patching import assigned
+from truestep.core.transformers_patches import patched
 from truestep.core.weights import outline, with_weights
 from truestep.models.architectures import find_blocks
 from truestep.models.compressed import has_own_format
@@ -66,11 +65,7 @@ def stream_model(
         yield filled(model, "", dict.fromkeys(blocks, nn.Module())).state_dict()
 
     stock, files = _stock_outline(model, dtype), _Files()
-    # transformers decides the names, the shards and the index, and writes all else.
-    with (
-        assigned(modeling_utils, "safe_save_file", files.lay_out),
-        assigned(modeling_utils, "split_torch_state_dict_into_shards", _into_shards),
-    ):
+    with patched("streaming", safe_save_file=files.lay_out, split_torch_state_dict_into_shards=_into_shards):
         save_model(stock, tokenizer, schema, folder)
     for part in parts():
         for name, tensor in revert_weight_conversion(stock, part).items():

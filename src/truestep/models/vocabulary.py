@@ -7,15 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from truestep.core.matmul import linear, onednn_pays, prefers_onednn
+from truestep.core.examples import IGNORED
 from truestep.core.precision import computing_type
+from truestep.models.onednn import add_product, linear, prefers_onednn
 from truestep.models.slabs import product, slabs
 
-IGNORED = -100  # As in torch's own loss.
 # Logits held at once. A GPU takes more, because each chunk costs it a dozen kernel launches.
 _CHUNK_ELEMENTS = {"cuda": 2**28}
 _CHUNK_ELEMENTS_ELSEWHERE = 2**24
-_TOKENS_AT_ONCE = 1024
 _SOFTCAP_NAMES = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
@@ -177,13 +176,8 @@ def _logits_by_column(rows: Tensor, matrix: Tensor, offsets: Tensor | None) -> T
 
 
 def _add_product(total: Tensor | None, errors: Tensor, rows: Tensor, wide: torch.dtype) -> Tensor:
-    if onednn_pays(errors, rows.T):  # It copies its left side and cannot add to a result, so it works within the cache.
-        total = rows.new_zeros(len(errors), rows.shape[1]) if total is None else total
-        for part, of_tokens in zip(total.split(_TOKENS_AT_ONCE), errors.split(_TOKENS_AT_ONCE), strict=True):
-            part += linear(of_tokens, rows.T)
-        return total
     if rows.dtype == wide:
-        return errors @ rows if total is None else total.addmm_(errors, rows)
+        return add_product(total, errors, rows)
     if rows.dtype == torch.float16:
         # No loss scale has reached this sum over rows yet. Errors are within 1, which bounds it.
         bound = rows.abs().sum(0, dtype=wide).max()

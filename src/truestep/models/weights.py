@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModel, GenerationConfig, modeling_utils
+from transformers import AutoModel, GenerationConfig
 from transformers.utils import cached_file
 
 from truestep.core.errors import InputError
-from truestep.core.patching import assigned
+from truestep.core.transformers_patches import patched
 from truestep.core.weights import mark_as_stored
 from truestep.models.compressed import is_compressed_folder, load_compressed
-from truestep.models.mapped import in_stored_types
 from truestep.models.quantized import PackedCheckpoint, comes_quantized
 from truestep.models.sources import read_config_file, weight_files
 
@@ -26,14 +25,13 @@ _OPTIONS = {
 
 
 def read_model(name: str, auto_class: Any, config: Any) -> tuple[Any, set[str]]:
-    """The model with its weights in their stored types, and the names of those that the files lack, which are new."""
+    """Read a model with its weights in their stored types. Also return the names of those that the files lack."""
     if is_compressed_folder(name):
         return load_compressed(name, auto_class, config)
     vars(config).pop("quantization_config", None)
     files = weight_files(name)
     pickled = any(path.suffix != ".safetensors" for path in files)
-    # Else transformers asks the hub, in the user's name, to convert a pickled model.
-    with in_stored_types(), assigned(modeling_utils, "auto_conversion", lambda *args, **options: None):
+    with patched("loading"):
         if not comes_quantized(read_config_file(name), name):
             model, report = auto_class.from_pretrained(
                 name, config=config, use_safetensors=not pickled, weights_only=True, **_OPTIONS

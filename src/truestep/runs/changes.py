@@ -6,36 +6,32 @@ from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.core.settings import flag
-from truestep.runs.migrate import UNRECORDED
+from truestep.runs.migrate import advice_on_changed_data
 
 MODEL_SETTINGS = ("model", "teacher")
-Identity = Mapping[str, Mapping[str, Any]]  # `settings`, and the digests in `contents`.
+Identity = Mapping[str, Any]  # `settings`, and the digests in `contents`.
 
 
 def config_of(setting: str) -> str:
-    """The name of the digest of a model's config. A run that has it knows that model by its content."""
+    """Name the digest of a model's config. A run that has it knows that model by its content."""
     return f"{setting}'s config.json"
 
 
-def refuse_changes(folder: Path, saved: Identity, now: Identity, *, is_older: bool) -> None:
-    """Only what the run recorded is compared: an older release had fewer settings and digests."""
+def refuse_changes(folder: Path, saved: Identity, now: Identity) -> None:
+    """Refuse a resume if any setting or digest that the run recorded is another now."""
     changes = [
         f"{flag(name)} was {was} and is now {now['settings'][name]}"
         for name, was in saved["settings"].items()
         if now["settings"].get(name, was) != was and not _is_other_path(name, saved, now)
-        if not (is_older and was is None and name in UNRECORDED)
     ]
     advice = "Change it back, or start anew with --overwrite."
     if not changes:
-        # Every release has recorded each data set, so one that the run does not know was added.
+        # A data set that the run does not know was added.
         names = {*saved["contents"], *(name for name in now["contents"] if name.endswith(" data"))}
         changed = [name for name in sorted(names) if saved["contents"].get(name) != now["contents"].get(name)]
         changes = [f"the content of the {name} has changed" for name in changed]
-        if is_older and any(name.endswith((" data", "labels")) for name in changed):
-            advice += (
-                " If the file is as it was: an earlier release began this run, and this one may read the file "
-                "differently. `truestep inspect FILE` shows how it is read now."
-            )
+        if any(name.endswith((" data", "labels")) for name in changed):
+            advice += advice_on_changed_data(saved)
     if changes:
         raise InputError(f"cannot resume {folder}: {'; '.join(changes)}. {advice}")
 

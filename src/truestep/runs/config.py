@@ -22,6 +22,6 @@ def write_config(path: Path, config: Mapping[str, Any], derived: Collection[str]
 
 
 def derived_in(path: Path) -> set[str] | None:
-    """None for a file without marks: one that a user wrote, or the first release."""
+    """Read which settings a file marks as derived. None for a file without marks, such as one that a user wrote."""
     text = path.read_text(encoding="utf-8", errors="replace")
     return set(re.findall(rf"(?m)^(\w+): .*{_MARK}$", text)) if _HEADER in text else None

@@ -17,12 +17,11 @@ from truestep.runs.changes import refuse_changes
 from truestep.runs.checkpoints import Checkpoints
 from truestep.runs.config import derived_in, write_config
 from truestep.runs.files import follow_umask, remove_if_empty, sync, to_json, write_whole, writing
+from truestep.runs.migrate import THIS_RELEASE
 from truestep.runs.reports.trackers import TRACKER_FILES
 from truestep.runs.settings import RunSettings
 
 FORMAT_VERSION = 1
-# Rises with each release that reads data or trains otherwise than the one before. The first recorded none, and is 0.
-REVISION = 2
 _MANIFEST = "run.json"
 SEEN_FILE = "seen.json"
 _FILES = (SEEN_FILE, "result.json", "config.yaml", "metrics.jsonl", "analysis.json", "curves.png", "report.html")
@@ -81,7 +80,7 @@ class RunFolder:
         self.admit(settings)
         identity = json.loads(to_json(identity))
         if (self.path / _MANIFEST).exists() and settings.resume:
-            refuse_changes(self.path, self._read(_MANIFEST), identity, is_older=self.began_earlier(settings))
+            refuse_changes(self.path, self._read(_MANIFEST), identity)
             if (result := self.result()) is not None and not self._reopen_if_model_is_gone(result):
                 self._refuse_other_form(config)
                 return
@@ -90,7 +89,7 @@ class RunFolder:
         else:
             with writing(self.path):
                 kept = self._clear() if (self.path / _MANIFEST).exists() else []
-            header = {"format_version": FORMAT_VERSION, "revision": REVISION}
+            header = {"format_version": FORMAT_VERSION, **THIS_RELEASE}
             self.write_json(_MANIFEST, {**header, **identity, "files": kept})
         manifest = self._read(_MANIFEST)
         trackers = {
@@ -99,15 +98,6 @@ class RunFolder:
         }
         self.write_json(_MANIFEST, manifest | {"trackers": sorted(trackers)})
         write_config(self.path / "config.yaml", config, derived)
-
-    def revision(self, settings: RunSettings) -> int:
-        """The `REVISION` that began the run which these settings continue; the present one if they start a run."""
-        continues = settings.resume and (self.path / _MANIFEST).exists()
-        return self._read(_MANIFEST).get("revision", 0) if continues else REVISION
-
-    def began_earlier(self, settings: RunSettings) -> bool:
-        """Whether these settings continue a run that an earlier release began."""
-        return self.revision(settings) < REVISION
 
     @property
     def keeps_replaced_model(self) -> bool:

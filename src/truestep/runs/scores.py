@@ -1,4 +1,4 @@
-"""The scores in result.json, set by set. The first release wrote neither intervals nor thresholds."""
+"""The scores in result.json, set by set. Intervals and thresholds may be absent."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

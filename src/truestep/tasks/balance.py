@@ -58,7 +58,7 @@ class Balanced:
     def gather(self, outputs: Outputs, examples: Sequence[Example]) -> Tensor:
         return self.balance.counts(outputs.routing)
 
-    def given(self, gathered: Sequence[Tensor]) -> Self:
+    def second_pass(self, gathered: Sequence[Tensor]) -> Self:
         return replace(self, expert_counts=torch.stack(list(gathered)).sum(0))
 
     def sums(self, outputs: Outputs, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,42 +1,44 @@
-"""Predicting tokens of the vocabulary: what pretraining and instruction tuning share."""
+"""Predicting tokens of the vocabulary: the parts that pretraining and instruction tuning share."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from truestep.core.examples import Head
 from truestep.core.forward import Outputs, Request
 from truestep.core.messages import plural, warn
-from truestep.tasks.task import (
-    Task,
-    cross_entropy,
-)
+from truestep.tasks.parts.head import TaskHead
+from truestep.tasks.parts.loss import TokenLoss
+from truestep.tasks.parts.scorer import Scorer
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 LARGEST_EXPONENT = 700  # `math.exp` overflows just above it.
 PROMPTS_AT_ONCE = 256  # Enough to sort into batches of like length.
-CAUSAL_HEAD = Head("AutoModelForCausalLM", "a causal language model", vocabulary=True, causal=True)
 
 
-class LanguageModel(Task):
+@dataclass(frozen=True)
+class CausalHead(TaskHead):
+    auto_class: str = "AutoModelForCausalLM"
+    description: str = "a causal language model"
+    vocabulary: bool = True
+    causal: bool = True
+
+
+class VocabularyLoss(TokenLoss):
     """The cross-entropy of one target token at each position read, averaged over the global batch's targets."""
 
     request = Request(("vocabulary_loss",))
-    metric_names: tuple[str, ...] = ("perplexity",)
-
-    def untrained_tokens(self, model: Any) -> list[int]:
-        """Tokens that the task needs and the model has not learnt. Their rows train, even beside adapters."""
-        return []
-
-    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(logits, targets)
 
     def sums(self, outputs: Outputs, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {"loss": outputs.vocabulary_loss}
+
+
+class Perplexity(Scorer):
+    names = ("perplexity",)
 
     def metrics(self, outcomes: Sequence[Any], loss: float) -> dict[str, float]:
         return {"perplexity": math.exp(min(loss, LARGEST_EXPONENT))}
@@ -49,7 +51,7 @@ def warn_if_cut_off(answers: int, limit: int | None) -> None:
 
 
 def predicts_next_token(config: Any, class_name: str) -> bool:
-    """Most classes that end in LMHeadModel do. FlauBERT's and XLM's are masked, unless their config says otherwise."""
+    """Tell whether a stock class is a causal language model. FlauBERT's and XLM's LMHeadModel are usually masked."""
     if class_name.endswith("ForConditionalGeneration"):  # A decoder with a tower, unless it has an encoder for text.
         return hasattr(config, "text_config") and not config.is_encoder_decoder
     if not class_name.endswith(("LMHeadModel", "Decoder")):

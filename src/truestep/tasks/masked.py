@@ -1,52 +1,48 @@
 """BERT's objective: restore tokens that were hidden."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Example, Head, Schema
+from truestep.core.examples import Example, Schema, Usage
 from truestep.core.keys import generator
+from truestep.core.messages import Note
 from truestep.data.corpus.settings import MASK_RATE
-from truestep.tasks.language import LanguageModel, predicts_next_token
+from truestep.tasks.language import Perplexity, VocabularyLoss, predicts_next_token
+from truestep.tasks.parts.head import TaskHead, TokenStock
+from truestep.tasks.parts.loss import Loss
 from truestep.tasks.settings import MethodSettings
-from truestep.tasks.task import (
-    Task,
-)
-
-if TYPE_CHECKING:
-    pass
+from truestep.tasks.task import Task
 
 MASKED, RANDOM = 0.8, 0.1  # The shares of the targets that are replaced. The rest stay as they are.
 EVALUATION_RATE = 0.15
 
 
-class MaskedLanguageModel(LanguageModel):
-    name = "masked"
-    head = Head("AutoModelForMaskedLM", "a masked language model", vocabulary=True)
-    pipeline, pipeline_call = "fill-mask", 'f"A text with a {model.tokenizer.mask_token} in it."'
-
-    def __init__(self, schema: Schema, tokenizer: Any = None, rate: float = MASK_RATE) -> None:
-        super().__init__(schema, tokenizer)
-        self.rate = rate
-
-    @classmethod
-    def stock_schema(cls, config: Any, class_name: str, labels: Any) -> Schema | None:
+class MaskedStock(TokenStock):
+    def schema_for(self, config: Any, class_name: str, labels: Any) -> Schema | None:
         fits = class_name.endswith(("ForMaskedLM", "LMHeadModel")) and not predicts_next_token(config, class_name)
-        return Schema(cls.name) if fits else None
+        return Schema(self.schema.task) if fits else None
 
-    def set_up(self, model: Any) -> None:
+
+class MaskedHead(TaskHead):
+    def set_up(self, model: Any) -> Iterable[Note]:
         if self.tokenizer.mask_token_id is None:
             raise InputError("--objective masked needs a mask token, and this model has none. Use --objective causal.")
+        return ()
 
-    def for_training(self, settings: MethodSettings, targets: Iterable[Any]) -> Task:
+
+@dataclass(frozen=True)
+class MaskedLoss(VocabularyLoss):
+    rate: float = MASK_RATE
+
+    def for_training(self, settings: MethodSettings, targets: Iterable[Any]) -> Loss:
         super().for_training(settings, targets)
-        return type(self)(self.schema, self.tokenizer, getattr(settings, "mask_rate", self.rate))
+        return replace(self, rate=getattr(settings, "mask_rate", self.rate))
 
     def prepare(self, example: Example, seed: int, step: int | None) -> Example:
         if step is None:  # No setting has a say, so that all runs, and `evaluate`, are scored on the same masks.
@@ -74,3 +70,13 @@ class MaskedLanguageModel(LanguageModel):
     @cached_property
     def _ordinary_ids(self) -> NDArray[np.intp]:
         return np.flatnonzero(self._is_ordinary)
+
+
+TASK = Task(
+    name="masked",
+    head=MaskedHead("AutoModelForMaskedLM", "a masked language model", vocabulary=True),
+    objective=MaskedLoss(),
+    scorer=Perplexity(),
+    stock=MaskedStock(),
+    usage=Usage("fill-mask", 'f"A text with a {model.tokenizer.mask_token} in it."', predicts_files=False),
+)

@@ -1,4 +1,4 @@
-"""R-Drop, R3F and distillation: objectives that add a term to any task's loss. Evaluation uses the bare task."""
+"""R-Drop, R3F and distillation: objectives that add a term to any task's loss. Evaluation goes without them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from truestep.core.examples import Example
-from truestep.core.forward import Forward, Objective, Outputs, Request
+from truestep.core.forward import Forward, Outputs, Request
+from truestep.tasks.parts.loss import Divergence, Loss
 from truestep.tasks.settings import MethodSettings
-from truestep.tasks.task import Task
 
 Batch = Mapping[str, Tensor]
 
@@ -21,29 +21,29 @@ class Method:
     request = Request()
     names: tuple[str, ...] = ()
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, loss: Loss, divergence: Divergence) -> None:
+        self.loss, self._divergence = loss, divergence
 
     def counts(self, examples: Sequence[Example]) -> dict[str, float]:
-        return {"task": self.task.count(examples)} | dict.fromkeys(self.names, self.task.units(examples))
+        return {"task": self.loss.counts(examples)["loss"]} | dict.fromkeys(self.names, self.loss.units(examples))
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         # Class weights are for the labels. A term that compares two predictions counts each one alike.
-        batch = self.task.collate(examples)
+        batch = self.loss.collate(examples)
         return batch | {"equal_weights": np.ones_like(batch["weights"])}
 
     def sums(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         return self.terms(outputs.logits.chunk(self.request.passes), batch)
 
     def terms(self, logits: Sequence[Tensor], batch: Batch) -> dict[str, Tensor]:
-        return {"task": self.task.loss(logits[0], batch)}
+        return {"task": self.loss.total(logits[0], batch)}
 
     def divergence(self, reference: Tensor, logits: Tensor, batch: Batch) -> Tensor:
-        reference, logits = self.task.combined(reference, batch), self.task.combined(logits, batch)
-        return (self.task.divergences(reference, logits, batch["targets"]) * batch["equal_weights"]).sum()
+        reference, logits = self.loss.combined(reference, batch), self.loss.combined(logits, batch)
+        return (self._divergence.rows(reference, logits, batch["targets"]) * batch["equal_weights"]).sum()
 
     def _directions(self, logits: Sequence[Tensor], batch: Batch) -> Tensor:
-        orders = [logits] if self.task.symmetric else [logits, logits[::-1]]
+        orders = [logits] if self._divergence.symmetric else [logits, logits[::-1]]
         return torch.stack([self.divergence(first, second, batch) for first, second in orders])
 
 
@@ -52,13 +52,13 @@ class RDrop(Method):
 
     request, names = Request(passes=2), ("rdrop",)
 
-    def __init__(self, task: Task, alpha: float) -> None:
-        super().__init__(task)
+    def __init__(self, loss: Loss, divergence: Divergence, alpha: float) -> None:
+        super().__init__(loss, divergence)
         self.alpha = alpha
 
     def terms(self, logits: Sequence[Tensor], batch: Batch) -> dict[str, Tensor]:
         return {
-            "task": torch.stack([self.task.loss(one_pass, batch) for one_pass in logits]).mean(),
+            "task": torch.stack([self.loss.total(one_pass, batch) for one_pass in logits]).mean(),
             "rdrop": self.alpha * self._directions(logits, batch).mean(),
         }
 
@@ -68,8 +68,8 @@ class R3F(Method):
 
     names = ("r3f",)
 
-    def __init__(self, task: Task, epsilon: float, weight: float) -> None:
-        super().__init__(task)
+    def __init__(self, loss: Loss, divergence: Divergence, epsilon: float, weight: float) -> None:
+        super().__init__(loss, divergence)
         self.request, self.weight = Request(passes=2, noise=epsilon), weight
 
     def terms(self, logits: Sequence[Tensor], batch: Batch) -> dict[str, Tensor]:
@@ -79,15 +79,14 @@ class R3F(Method):
 class Distillation:
     """Hinton et al. (2015): follow a teacher's softened outputs as well as the labels. And, if asked, its states."""
 
-    def __init__(self, inner: Method, teacher: Forward, settings: MethodSettings) -> None:
-        self.inner, self.teacher = inner, teacher
+    def __init__(self, inner: Method, teacher: Forward, hidden_weight: float | None, settings: MethodSettings) -> None:
+        self.inner, self.teacher, self.hidden_weight = inner, teacher, hidden_weight
         self.weight, self.temperature = settings.teacher_weight, settings.teacher_temperature
-        self.hidden_weight = settings.teacher_hidden_weight
         self.request = inner.request._replace(outputs=("logits", "states") if self.hidden_weight else ("logits",))
 
     def counts(self, examples: Sequence[Example]) -> dict[str, float]:
         hidden = {"hidden": sum(example.tokens for example in examples)} if self.hidden_weight else {}
-        return self.inner.counts(examples) | {"distillation": self.inner.task.units(examples), **hidden}
+        return self.inner.counts(examples) | {"distillation": self.inner.loss.units(examples), **hidden}
 
     @torch.no_grad()
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
@@ -112,12 +111,9 @@ class Distillation:
         return terms
 
 
-def with_methods(task: Task, settings: MethodSettings, teacher: Forward | None) -> Objective:
-    method: Method | None = None
+def method_for(loss: Loss, divergence: Divergence, settings: MethodSettings) -> Method:
     if settings.method == "rdrop":
-        method = RDrop(task, settings.rdrop_alpha)
-    elif settings.method == "r3f":
-        method = R3F(task, settings.r3f_epsilon, settings.r3f_lambda)
-    if teacher is not None:
-        return Distillation(method or Method(task), teacher, settings)
-    return method or task
+        return RDrop(loss, divergence, settings.rdrop_alpha)
+    if settings.method == "r3f":
+        return R3F(loss, divergence, settings.r3f_epsilon, settings.r3f_lambda)
+    return Method(loss, divergence)

@@ -16,68 +16,31 @@ from numpy.typing import NDArray
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens
 from truestep.core.forward import Outputs, Request
-from truestep.data.formats.cells import Cells
-from truestep.data.layouts import chat_columns
-from truestep.data.layouts.columns import Clues, find_texts
-from truestep.data.layouts.pairs import Pair, asked_in, find_pair, find_prompt
+from truestep.core.messages import Note
 from truestep.data.tokens.transcripts import WHOLE_ANSWERS
-from truestep.tasks.chat import Chat
-from truestep.tasks.pairs import PairTask, Rewards
-from truestep.tasks.task import Scores, sums_by_sequence
+from truestep.readers.layouts.pairs import Pair
+from truestep.readers.pairs import PreferenceReader
+from truestep.tasks.chat import CHAT_USAGE, ChatEncoder, ChatHead, ChatPredictor
+from truestep.tasks.pairs import PairScorer, Rewards
+from truestep.tasks.parts.encoder import Encodings
+from truestep.tasks.parts.loss import Loss, Reference, Scores
+from truestep.tasks.parts.schedule import WritingSchedule
+from truestep.tasks.task import Missing, Task
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 BETA = 0.1
+REFERENCE = "reference"  # The starting model's log-probability of each sequence's targets.
 
 
-class Preference(PairTask, Chat):
-    """It reads and scores pairs, and writes as a chat model does."""
-
-    name = "preference"
-    request = Request(("log_probabilities",))
-    metric_names = ("accuracy", "margin", "chosen_reward", "likelihood_accuracy")
-    needs_reference = True
-    # A tenth of the usual rates: the loss is content with making both answers unlikely, which a high rate soon does.
-    # The reference has no dropout, and with it the model would differ from that before it has learnt anything.
-    defaults = {"lr": 5e-6, "dpo_beta": BETA, "dropout": 0.0}  # noqa: RUF012
-    default_lora_lr = 2e-5
-    against_methods = "it compares each token's whole distribution, and DPO scores whole answers against its reference"
-
-    @property
-    def beta(self) -> float:
-        return self.schema.options.get("dpo_beta", BETA)
-
-    @classmethod
-    def recognises(cls, clues: Clues) -> bool:
-        return cls.continues(clues) or (not clues.asked.choices and chat_columns.has_only_pairs(clues))
-
-    @classmethod
-    def columns(cls, clues: Clues) -> Schema:
-        if clues.labelled:
-            return super().columns(clues)
-        pair = find_pair(clues)
-        prompt = find_prompt(clues, pair) if pair else chat_columns.find_columns(clues)[0] or find_texts(clues)
-        schema = Schema(cls.name, prompt, choices=pair)
-        chat_columns.announce_other_columns(clues, schema)
-        return schema
-
-    def pair_in(self, cells: Cells) -> Pair:
-        pair = super().pair_in(cells)
-        return pair.parted() if pair.is_bare and pair.answers[0] != pair.answers[1] else pair
-
-    def inputs(self, cells: Cells) -> Record:
-        # Whole conversations may hold earlier turns that the prompt's own column lacks.
-        is_answered = bool(self.schema.choices) and all(cells[name] for name in self.schema.choices)
-        prompt = self.pair_in(cells).prompt if is_answered or not self.schema.text else asked_in(self.schema, cells)
-        return prompt.record() if prompt.messages else Record(())
-
-    def encode(self, records: Sequence[Record]) -> Iterator[tuple[Example, bool]]:
+class PreferenceEncoder(ChatEncoder):
+    def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
         if self.tokenizer.eos_token is None:
             raise InputError(
                 "DPO needs a model that generates text. To have this one score answers, give --task reward."
             )
-        sides = super().encode([side for record in records for side in _as_chats(record)])
+        sides = super().encode([side for record in records for side in _as_chats(record)], notes)
         for row, ((chosen, is_cut), (rejected, is_other_cut)) in enumerate(zip(sides, sides, strict=True)):
             is_cut |= is_other_cut
             # Either an answer is missing, or they differ only beyond the length.
@@ -85,6 +48,10 @@ class Preference(PairTask, Chat):
                 WHOLE_ANSWERS in self.schema.options or np.array_equal(chosen.target, rejected.target)
             )
             yield _compared(row, chosen, rejected, is_void), is_cut
+
+
+class PreferenceLoss(Loss):
+    request = Request(("log_probabilities",))
 
     def units(self, examples: Sequence[Example]) -> float:
         return sum(len(example.target) > 0 for example in examples)
@@ -94,7 +61,7 @@ class Preference(PairTask, Chat):
         places = [(pair, place) for pair, example in enumerate(counted) for place in range(len(example.sequences))]
         reads = [len(tokens.read) for example in counted for tokens in example.sequences]  # type: ignore[arg-type]
         pairs, sides = np.repeat(places, reads, axis=0).T
-        references = np.array([_by_side(example.reference) for example in counted])
+        references = np.array([_by_side(example.extras[REFERENCE]) for example in counted])
         return {
             "pairs": np.ascontiguousarray(pairs),
             "signs": np.where(sides % 2, -1, 1).astype(np.float32),
@@ -108,21 +75,29 @@ class Preference(PairTask, Chat):
 
         signed = outputs.log_probabilities * batch["signs"]
         margins = (-batch["reference_margins"]).to(signed.dtype).index_add(0, batch["pairs"], signed)
-        return {"loss": -(F.logsigmoid(self.beta * margins) * batch["weights"]).sum()}
+        return {"loss": -(F.logsigmoid(_beta(self.schema) * margins) * batch["weights"]).sum()}
 
-    def example_scores(self, logits: Tensor, examples: Sequence[Example]) -> list[Scores]:
-        """Here the `logits` are the targets' log-probabilities."""
-        own = sums_by_sequence(logits, examples)
-        return [np.array([_by_side(sums), _by_side(one.reference)]) for sums, one in zip(own, examples, strict=True)]
+    def scores(self, logits: Tensor, examples: Sequence[Example]) -> list[Scores]:
+        """Sum each side's log-probabilities, which stand in for `logits`, and set the reference's beside them."""
+        own = zip(_sums_by_sequence(logits, examples), examples, strict=True)
+        return [np.array([_by_side(sums), _by_side(example.extras[REFERENCE])]) for sums, example in own]
+
+
+class PreferenceScorer(PairScorer):
+    names = ("accuracy", "margin", "chosen_reward", "likelihood_accuracy")
 
     def outcome(self, scores: Scores, target: Any) -> Rewards:
         own, reference = scores
-        chosen, rejected = (self.beta * (own - reference)).tolist()
+        chosen, rejected = (_beta(self.schema) * (own - reference)).tolist()
         return Rewards(chosen, rejected, float(own[0] - own[1]))
 
 
+def _beta(schema: Schema) -> float:
+    return schema.options.get("dpo_beta", BETA)
+
+
 def _as_chats(record: Record) -> Iterator[Record]:
-    """Answers within the prompt are context only: they would add the same to both sides."""
+    """Make a chat of each side. Answers within the prompt are context only: they would add the same to both."""
     pair: Pair = record.details
     prompt = [message._replace(excluded=True) for message in pair.prompt.messages]
     for answer in pair.answers:
@@ -138,6 +113,32 @@ def _compared(row: int, chosen: Example, rejected: Example, is_void: bool) -> Ex
     return Example(row, sequences, np.concatenate([tokens.ids[1:][tokens.read] for tokens in sequences]))
 
 
-def _by_side(sums: NDArray[np.float64] | None) -> tuple[float, float]:
-    assert sums is not None, "a pair is scored against the starting model's log-probabilities"
+def _sums_by_sequence(values: Tensor, examples: Sequence[Example]) -> list[NDArray[np.float64]]:
+    """Add up a value for each position read, to one sum for each sequence of each example."""
+    counts = [len(tokens.read) for example in examples for tokens in example.sequences]  # type: ignore[arg-type]
+    sums = np.bincount(np.repeat(np.arange(len(counts)), counts), values.detach().cpu().numpy(), len(counts))
+    return np.split(sums.astype(float), np.cumsum([len(example.sequences) for example in examples])[:-1])
+
+
+def _by_side(sums: NDArray[np.float64]) -> tuple[float, float]:
     return sums[0::2].sum(), sums[1::2].sum()
+
+
+TASK = Task(
+    name="preference",
+    reader=PreferenceReader(),
+    encoder=PreferenceEncoder(),
+    head=ChatHead(),
+    objective=PreferenceLoss(),
+    divergence=Missing(
+        "it compares each token's whole distribution, and DPO scores whole answers against its reference"
+    ),
+    reference=Reference(REFERENCE, lambda outputs, examples: _sums_by_sequence(outputs.log_probabilities, examples)),
+    scorer=PreferenceScorer(),
+    predictor=ChatPredictor(),
+    # A tenth of the usual rates: the loss is content with making both answers unlikely, which a high rate soon does.
+    schedule=WritingSchedule(low_rates=(5e-6, 2e-5)),
+    # The reference has no dropout, and with it the model would differ from that before it has learnt anything.
+    defaults={"dpo_beta": BETA, "dropout": 0.0},
+    usage=CHAT_USAGE,
+)

@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from truestep.core.errors import InputError
-from truestep.core.examples import Example, Record, Schema
-from truestep.data.formats import names
-from truestep.data.formats.cells import (
-    is_number,
-    number_reader,
-    quote,
-)
-from truestep.data.layouts.columns import Clues
-from truestep.data.layouts.labels import MANY_VALUES, all_known
+from truestep.core.examples import Example, Record, Schema, Usage
+from truestep.readers.labelled import NumberReader
+from truestep.tasks.parts.encoder import TextEncoder
+from truestep.tasks.parts.head import SequenceHead, Stock
+from truestep.tasks.parts.loss import Divergence, Loss, Scores
+from truestep.tasks.parts.predictor import Prediction, RowPredictor
+from truestep.tasks.parts.scorer import Outcome, Resampler, Review, Scorer
 from truestep.tasks.scores.metrics import value_metrics, worst
 from truestep.tasks.scores.verdicts import NEXT_TO_NOTHING
-from truestep.tasks.task import (
-    SEQUENCE_HEAD,
-    IndexOf,
-    Outcome,
-    Prediction,
-    Review,
-    Scorer,
-    Scores,
-    Task,
-)
+from truestep.tasks.task import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,59 +25,30 @@ if TYPE_CHECKING:
 _MOST_POINTS = 2000
 
 
-class Regression(Task):
-    name = "regression"
-    head = replace(SEQUENCE_HEAD, problem_type="regression")
-    metric_names = ("pearson", "spearman", "mse")
-    symmetric = True
-    pipeline = "text-classification"
-
-    @classmethod
-    def recognises(cls, clues: Clues) -> bool:
-        if (label := cls.columns(clues).label) is None:
-            return False
-        column = clues.survey[label]
-        if not column.is_numeric or all_known(column.values, clues.known.labels):
-            return False
-        if clues.known.task == cls.name and clues.known.label == column.name:
-            return True
-        numbers = [value for value in column.values if is_number(value)]
-        twins = [number for number in numbers if re.fullmatch(r"\d+\.[1-9]0", number) and number[:-1] in column.values]
-        if twins and column.repeats and column.last_key not in names.SCORE:
-            raise InputError(
-                f"{clues.survey.table.name}: {twins[0][:-1]} and {twins[0]} in column {quote(column.name)} may be two "
-                "codes or one number. Say which with --task classification or --task regression."
-            )
-        if not all(re.fullmatch(r"[+-]?\d+([.,]0*)?", number) for number in numbers):
-            return True
-        is_code = any(re.match(r"0\d", number) for number in numbers)
-        return len(numbers) > MANY_VALUES and not is_code and (column.last_key in names.SCORE or not column.repeats)
-
-    def label_reader(self, values: Collection[str], index_of: IndexOf) -> Callable[[str], float | None]:
-        return number_reader(values)
-
+class ValueHead(SequenceHead):
     @property
     def output_names(self) -> tuple[str, ...]:
         return (self.schema.label or "value",)
 
-    @classmethod
-    def stock_schema(cls, config: Any, class_name: str, labels: Any) -> Schema | None:
-        fits = class_name.endswith("ForSequenceClassification") and len(config.id2label) == 1
-        return Schema(cls.name) if fits and config.problem_type != "multi_label_classification" else None
 
+class ValueStock(Stock):
+    def schema_for(self, config: Any, class_name: str, labels: Any) -> Schema | None:
+        fits = class_name.endswith("ForSequenceClassification") and len(config.id2label) == 1
+        return Schema(self.schema.task) if fits and config.problem_type != "multi_label_classification" else None
+
+
+class SquaredError(Loss):
     def targets(self, examples: Sequence[Example]) -> NDArray[Any]:
         return super().targets(examples).astype(np.float32)
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return (logits[:, 0] - targets).square()
 
-    def divergences(self, reference: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
-        return (logits - reference).square().sum(-1)
 
-    def metrics(self, outcomes: Sequence[Outcome], loss: float) -> dict[str, float]:
-        return self.scorer(outcomes)(np.arange(len(outcomes)))
+class Correlations(Scorer):
+    names = ("pearson", "spearman", "mse")
 
-    def scorer(self, outcomes: Sequence[Outcome]) -> Scorer:
+    def resampler(self, outcomes: Sequence[Outcome]) -> Resampler:
         true, predicted = _points(outcomes).T
         return lambda rows: value_metrics(predicted[rows], true[rows])
 
@@ -119,9 +76,25 @@ class Regression(Task):
         error = predicted - record.target
         return Review(abs(error), {"label": record.target, "prediction": predicted, "error": error})
 
+
+class ValuePredictor(RowPredictor):
     def prediction(self, scores: Scores, record: Record) -> Prediction:
         return Prediction(float(scores[0, 0]))
 
 
 def _points(outcomes: Sequence[Outcome]) -> np.ndarray:
     return np.array([(outcome.target, outcome.scores[0, 0]) for outcome in outcomes], dtype=float)
+
+
+TASK = Task(
+    name="regression",
+    reader=NumberReader(),
+    encoder=TextEncoder(),
+    head=ValueHead(problem_type="regression"),
+    objective=SquaredError(),
+    divergence=Divergence(lambda first, second, _: (second - first).square().sum(-1), symmetric=True),
+    scorer=Correlations(),
+    predictor=ValuePredictor(),
+    stock=ValueStock(),
+    usage=Usage("text-classification"),
+)

@@ -1,65 +1,79 @@
 """The tasks by name. A task's module is imported when it is used, so that `--help` needs none of them."""
 
+import importlib
 from collections.abc import Iterator
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from truestep.core.errors import InputError
+from truestep.core.examples import Schema
+from truestep.core.settings import setting
+from truestep.readers.settings import ColumnSettings
 
 if TYPE_CHECKING:
-    from truestep.core.examples import Schema
     from truestep.models.loading import Pretrained
+    from truestep.readers.reader import Reader
     from truestep.tasks.task import Task
 
-
-class Row(NamedTuple):
-    home: str
-    reads_rows: bool = True  # Else it trains on a corpus, and `pretrain` serves it.
-
-
-# Without --task, a table is read for the first of these that recognises it.
+# Without --task, a table is read for the first of these that recognises it. Each module has a `TASK`.
 TASKS = {
-    "seq2seq": Row("truestep.tasks.seq2seq:SequenceToSequence"),
-    "qa": Row("truestep.tasks.qa.task:QuestionAnswering"),
-    "tokens": Row("truestep.tasks.tagging.task:Tagging"),
-    "reward": Row("truestep.tasks.reward:Reward"),
-    "preference": Row("truestep.tasks.preference:Preference"),
-    "chat": Row("truestep.tasks.chat:Chat"),
-    "multiple-choice": Row("truestep.tasks.multiple_choice:MultipleChoice"),
-    "embedding": Row("truestep.tasks.embedding.task:Embedding"),
-    "multilabel": Row("truestep.tasks.multilabel.task:MultiLabel"),
-    "regression": Row("truestep.tasks.regression:Regression"),
-    "classification": Row("truestep.tasks.classification:Classification"),
-    "causal": Row("truestep.tasks.causal:CausalLanguageModel", reads_rows=False),
-    "masked": Row("truestep.tasks.masked:MaskedLanguageModel", reads_rows=False),
+    "seq2seq": "truestep.tasks.seq2seq",
+    "qa": "truestep.tasks.qa.task",
+    "tokens": "truestep.tasks.tagging.task",
+    "reward": "truestep.tasks.reward",
+    "preference": "truestep.tasks.preference",
+    "chat": "truestep.tasks.chat",
+    "multiple-choice": "truestep.tasks.multiple_choice",
+    "embedding": "truestep.tasks.embedding.task",
+    "multilabel": "truestep.tasks.multilabel.task",
+    "regression": "truestep.tasks.regression",
+    "classification": "truestep.tasks.classification",
 }
+CORPUS_TASKS = {"causal": "truestep.tasks.causal", "masked": "truestep.tasks.masked"}  # `pretrain` serves them.
 
 
 def row_tasks() -> list[str]:
-    return sorted(name for name, row in TASKS.items() if row.reads_rows)
+    return sorted(TASKS)
 
 
-def task_class(name: str) -> type["Task"]:
-    return resolve_name(TASKS[name].home)
+def task_for(schema: Schema, tokenizer: Any = None) -> "Task":
+    """Bind the schema's task to that schema and to a tokenizer."""
+    return importlib.import_module((TASKS | CORPUS_TASKS)[schema.task]).TASK.given(schema, tokenizer)
 
 
-def task_classes(*, reads_rows: bool) -> Iterator[type["Task"]]:
-    return (task_class(name) for name, row in TASKS.items() if row.reads_rows == reads_rows)
+def task_named(name: str) -> "Task":
+    return task_for(Schema(name))
 
 
-def task_for(schema: "Schema", tokenizer: Any = None) -> "Task":
-    from truestep.tasks.windows import with_windows
-
-    kind = task_class(schema.task)
-    return (with_windows(kind) if schema.windows else kind)(schema, tokenizer)
+def all_tasks() -> "Iterator[Task]":
+    return map(task_named, TASKS | CORPUS_TASKS)
 
 
-def stock_schema(config: Any, class_name: str, labels: Any = None) -> "Schema | None":
-    """The task of a stock model, or None if no task knows its head. `labels` are a batch of those that it is fed."""
-    schemas = (task_class(name).stock_schema(config, class_name, labels) for name in TASKS)
+def readers() -> "dict[str, Reader]":
+    """Collect the reader of each task's models. A causal language model reads rows as chats."""
+    found = {task.name: task_named(task.row_task or task.name).reader for task in all_tasks()}
+    return {name: reader for name, reader in found.items() if reader}
+
+
+def stock_schema(config: Any, class_name: str, labels: Any = None) -> Schema | None:
+    """Find the task of a stock model, if one knows its head. `labels` are a batch of those that it is fed."""
+    schemas = (task.stock.schema_for(config, class_name, labels) for task in all_tasks() if task.stock)
     return next(filter(None, schemas), None)
 
 
-def trained_for(pretrained: "Pretrained") -> "Schema | None":
-    """From truestep's own file, else as far as the model's config tells."""
-    published = (task_class(name).published_schema(pretrained) for name in TASKS)
+def trained_for(pretrained: "Pretrained") -> Schema | None:
+    """Find what a model was trained for: in truestep's own file, else as far as its other files tell."""
+    published = (task.stock.published(pretrained) for task in all_tasks() if task.stock)
     class_name = (pretrained.config.architectures or [""])[0]
     return pretrained.saved_schema or next(filter(None, published), None) or stock_schema(pretrained.config, class_name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskColumns(ColumnSettings):
+    """The columns' settings, with --task checked against the table of tasks."""
+
+    task: str | None = setting(None, ColumnSettings.rules("task").help, choices=row_tasks)
+
+    def check(self) -> None:
+        if self.choices and self.task and not readers()[self.task].takes_choices:
+            raise InputError(f"--choices has no effect with --task {self.task}; leave one of them out.")

@@ -1,4 +1,4 @@
-"""Keeps freed memory in the process while it trains on a CPU.
+"""Keeps freed memory in the command's process while it trains on a CPU. A program that calls truestep is left alone.
 
 glibc hands large blocks back to the system as soon as they are freed, so each update would pay a page fault for every
 4 kB of its gradients and activations: about a tenth of the time on short texts. A large model computes far more for
@@ -10,6 +10,7 @@ import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
+from truestep.core.settings import OWNS_PROCESS
 from truestep.engine.engine import Engine
 from truestep.models.architectures import find_blocks
 
@@ -25,7 +26,7 @@ _UPDATES_BETWEEN_TRIMS = 16
 
 @contextmanager
 def freed_memory_kept(engine: Engine) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the number of each update."""
+    """Tune the allocator for training, and yield a function to call with the number of each update."""
     if engine.device.type != "cpu":
         yield lambda step: None
         return
@@ -35,13 +36,13 @@ def freed_memory_kept(engine: Engine) -> Iterator[Callable[[int], None]]:
 
 
 def freed_memory_returned() -> AbstractContextManager[object]:
-    """For work that passes over a whole model, a part at a time. The gaps would add up to much of it."""
+    """Return freed memory at once, for work that passes over a whole model. The gaps would add up to much of it."""
     return _allocating(_RETURNING)
 
 
 @contextmanager
 def _allocating(options: Mapping[int, int]) -> Iterator[Callable[[], None]]:
-    if platform.libc_ver()[0] != "glibc":
+    if not OWNS_PROCESS.get() or platform.libc_ver()[0] != "glibc":
         yield lambda: None
         return
     libc = ctypes.CDLL(None)

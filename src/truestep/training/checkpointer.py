@@ -12,6 +12,7 @@ from truestep.core.errors import RunError
 from truestep.core.messages import warn
 from truestep.engine.engine import Engine
 from truestep.runs.checkpoints import Checkpoint, Checkpoints
+from truestep.runs.migrate import Migration
 from truestep.training.selection import Selection
 
 
@@ -39,14 +40,16 @@ class MemoryCheckpointer:
 
 
 class DiskCheckpointer:
-    def __init__(self, engine: Engine, selection: Selection, checkpoints: Checkpoints, keep: int) -> None:
+    def __init__(
+        self, engine: Engine, selection: Selection, checkpoints: Checkpoints, keep: int, migration: Migration
+    ) -> None:
         self.engine, self.world, self.selection = engine, engine.world, selection
-        self.checkpoints, self.keep = checkpoints, keep
+        self.checkpoints, self.keep, self.migration = checkpoints, keep, migration
         self._pending: tuple[int, Future[str], dict[str, Any]] | None = None
 
     @property
     def in_background(self) -> bool:
-        """From an accelerator the state is copied to the host in any case. On a CPU a copy would double the memory."""
+        """Whether a thread writes. That needs a copy, which an accelerator makes anyway and a CPU has no room for."""
         return self.engine.device.type != "cpu"
 
     def save(self, progress: dict[str, Any], *, is_best: bool) -> None:
@@ -64,7 +67,7 @@ class DiskCheckpointer:
         self.world.on_main(self.checkpoints.begin)
         writer = ThreadPoolExecutor(1)
         checksum = writer.submit(write)
-        self._pending = step, checksum, self.engine.updater.state_dict() | progress
+        self._pending = step, checksum, progress
         writer.shutdown(wait=not self.in_background)
 
     def finish(self, *, wait: bool) -> Path | None:
@@ -97,8 +100,9 @@ class DiskCheckpointer:
         if step is None:
             return None
         checkpoint = Checkpoint(self.checkpoints.path(step))
-        self.engine.load_state_dict({"tensors": checkpoint, **checkpoint.progress})
-        return checkpoint.progress
+        progress = self.migration.progress(checkpoint.progress)
+        self.engine.load_state_dict({"tensors": self.migration.tensors(checkpoint, self.engine.strategy), **progress})
+        return progress
 
     def load_best(self) -> int:
         """Put the best weights into the model, and return their step."""
@@ -110,7 +114,8 @@ class DiskCheckpointer:
                 raise RunError(
                     f"{self.checkpoints.path(step)} cannot be read ({damage}). Load the run's model/ instead."
                 )
-            self.engine.strategy.load_state(Checkpoint(self.checkpoints.path(step)), optimizer=False)
+            tensors = self.migration.tensors(Checkpoint(self.checkpoints.path(step)), self.engine.strategy)
+            self.engine.strategy.load_state(tensors, optimizer=False)
         return step
 
     def _best_whole(self) -> int:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from truestep.core.messages import warn
-from truestep.training.selection import Scores, lower_is_better
+from truestep.training.selection import SetMetrics, lower_is_better
 
 _ROUNDING = 1e-4  # Relative.
 
 
 def compared(
-    before: dict[str, Any] | None, after: Scores, test: dict[str, float] | None, metric: str | None
+    before: dict[str, Any] | None, after: SetMetrics, test: dict[str, float] | None, metric: str | None
 ) -> dict[str, Any]:
     """Return the additions to result.json, and warn if training has lowered the deciding score on any set."""
     if before is None:

@@ -13,12 +13,14 @@ from torch import nn
 from truestep.core.examples import Example, Examples
 from truestep.core.patching import in_mode
 from truestep.data.plan import balanced_shares
+from truestep.data.tokens.store import ExampleStore
 from truestep.engine.batch_loss import BatchLoss, Limit
 from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.models.runner import Runner
+from truestep.tasks.parts.loss import Scores
 from truestep.tasks.scores.intervals import intervals
-from truestep.tasks.task import Scores, Task
+from truestep.tasks.task import Task
 
 Result = TypeVar("Result")
 _ROWS_AT_ONCE = 2048  # Enough to sort into micro-batches of like length; a corpus is never all in memory.
@@ -47,7 +49,7 @@ class Evaluator(ABC):
         return Evaluation({"loss": loss, **terms, **metrics}, outcomes)
 
     def map(self, run: Callable[[Any], Result], dataset: Any, engine: Engine | None = None) -> list[Result]:
-        """`run`'s result for each micro-batch of each replica, in order, on every process."""
+        """Collect `run`'s result for each micro-batch of each replica, in order, on every process."""
         if engine is None:
             with self.loss.installed(), torch.no_grad(), in_mode(self.model, training=False):
                 shares = (share for share, _ in self.shares(dataset, 0, 1))
@@ -55,24 +57,24 @@ class Evaluator(ABC):
         strategy, own = engine.strategy, []
         for place, (share, filler) in enumerate(self.shares(dataset, strategy.replica, strategy.replicas)):
             with self.loss.installed():
-                own.append((place, strategy.replica, engine.updater.infer(partial(self.split, share), run, filler)))
+                own.append((place, strategy.replica, engine.inference.map(partial(self.split, share), run, filler)))
         everyone = sorted((entry for part in strategy.world.gather(own) for entry in part), key=lambda entry: entry[:2])
         return [result for _, _, results in everyone for result in results]
 
     @abstractmethod
     def shares(self, dataset: Any, replica: int, replicas: int) -> Iterator[tuple[Any, Any]]:
-        """This replica's share of each batch, and one example that a lockstep strategy can fill up with."""
+        """Yield this replica's share of each batch, and one example that a lockstep strategy can fill up with."""
 
     def split(self, batch: Any, limit: Limit) -> list[Any]:
         return self.loss.split(batch, limit)
 
     @abstractmethod
     def assess(self, micro_batch: Any) -> tuple[dict[str, tuple[float, float]], Any]:
-        """Each loss's sum and count, and what `summarise` needs of these examples."""
+        """Compute each loss's sum and count, and what `summarise` needs of these examples."""
 
     @abstractmethod
     def summarise(self, kept: list[Any], loss: float) -> Evaluation:
-        """The metrics other than the losses."""
+        """Compute the metrics other than the losses."""
 
 
 class TaskEvaluator(Evaluator):
@@ -81,38 +83,38 @@ class TaskEvaluator(Evaluator):
     loss: ExampleLoss
 
     def __init__(self, runner: Runner, task: Task) -> None:
-        super().__init__(runner.model, ExampleLoss(runner, task))
+        super().__init__(runner.model, ExampleLoss(runner, task.objective))
         self.runner, self.task = runner, task
 
     def shares(self, dataset: Examples, replica: int, replicas: int) -> Iterator[tuple[Any, Any]]:
         for start in range(0, len(dataset), _ROWS_AT_ONCE):
             rows = range(start, min(start + _ROWS_AT_ONCE, len(dataset)))
-            prepared = (self.task.prepare(dataset[row], self.runner.seed, None) for row in rows)
-            scored = [one for one in prepared if one.target is None or self.task.units([one])]
-            if examples := self.task.for_evaluation(scored):
+            prepared = (self.task.objective.prepare(dataset[row], self.runner.seed, None) for row in rows)
+            scored = [one for one in prepared if one.target is None or self.task.objective.units([one])]
+            if examples := self.task.scorer.examples(scored):
                 share = balanced_shares(examples, [example.tokens for example in examples], replicas)[replica]
                 yield share, [min(examples, key=lambda example: example.tokens)]
 
     def assess(self, micro_batch: Sequence[Example]) -> tuple[dict[str, tuple[float, float]], dict[int, Any]]:
-        outputs, counts = self.runner(micro_batch, self.task.request), self.task.counts(micro_batch)
+        outputs, counts = self.runner(micro_batch, self.task.objective.request), self.task.objective.counts(micro_batch)
         losses = {name: (value.item(), counts[name]) for name, value in self.loss.sums_of(outputs, micro_batch).items()}
         rows = outputs.log_probabilities if outputs.logits is None else outputs.logits
         if rows is None:  # A vocabulary of scores for each token would not fit in memory.
             return losses, {}
-        scored = zip(micro_batch, self.task.example_scores(rows, micro_batch), strict=True)
+        scored = zip(micro_batch, self.task.objective.scores(rows, micro_batch), strict=True)
         with np.errstate(invalid="ignore"):  # Logits that are not finite show in the loss.
-            return losses, {example.row: self.task.outcome(scores, example.target) for example, scores in scored}
+            return losses, {example.row: self.task.scorer.outcome(scores, example.target) for example, scores in scored}
 
     def summarise(self, kept: list[dict[int, Any]], loss: float) -> Evaluation:
         outcomes = _in_order(kept)
-        return Evaluation(self.task.metrics(outcomes, loss), outcomes)
+        return Evaluation(self.task.scorer.metrics(outcomes, loss), outcomes)
 
     def scores(self, examples: Examples, engine: Engine | None = None) -> list[Scores]:
-        """Each example's logits."""
+        """Compute each example's logits."""
 
         # Pairs, because DeepSpeed takes the keys of a dict that a forward pass returns for names.
         def run(micro_batch: Sequence[Example]) -> list[tuple[int, Scores]]:
-            scores = self.task.example_scores(self.runner(micro_batch).logits, micro_batch)
+            scores = self.task.objective.scores(self.runner(micro_batch).logits, micro_batch)
             return list(zip((example.row for example in micro_batch), scores, strict=True))
 
         return _in_order([dict(pairs) for pairs in self.map(run, examples, engine)])
@@ -129,17 +131,31 @@ class FiniteCheck(TaskEvaluator):
         return all(math.isfinite(total) for losses in parts for total, _ in losses.values())
 
 
+class Current:
+    """Implements `CurrentModel`, for a batch source."""
+
+    def __init__(self, engine: Engine, loss: BatchLoss[Any], task: Task | None) -> None:
+        self.engine, self.replica, self.replicas = engine, engine.strategy.replica, engine.strategy.replicas
+        self._loss, self._task = loss, task
+
+    def scores(self, examples: Sequence[Example]) -> list[Scores]:
+        assert self._task is not None and isinstance(self._loss, ExampleLoss)
+        return TaskEvaluator(self._loss.runner, self._task).scores(ExampleStore(examples), self.engine)
+
+
 def unseen_scores(
     evaluator: Callable[[Any, Any], Evaluation], task: Task, examples: Any, engine: Engine | None = None
 ) -> dict[str, Any]:
     """Score the rows of a set that the model has not trained on, of which there may be none."""
     metrics, outcomes = evaluator(examples, engine) if len(examples) else Evaluation({})
-    return {"examples": len(examples), "metrics": metrics, "intervals": intervals(task, outcomes, metrics)}
+    return {"examples": len(examples), "metrics": metrics, "intervals": intervals(task.scorer, outcomes, metrics)}
 
 
 def scored_rows(task: Task, examples: Examples) -> list[int]:
-    """The row of each outcome. One that was cut before its first target has none."""
-    return [row for row in range(len(examples)) if task.units([task.prepare(examples[row], 0, None)])]
+    """List the row of each outcome. One that was cut before its first target has none."""
+    return [
+        row for row in range(len(examples)) if task.objective.units([task.objective.prepare(examples[row], 0, None)])
+    ]
 
 
 def _in_order(parts: list[dict[int, Result]]) -> list[Result]:

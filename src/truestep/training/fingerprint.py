@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
-from truestep.core.weights import is_stored
+from truestep.core.weights import bytes_of
 from truestep.engine.loader import keyed_generators
 from truestep.models.sources import locate, read_config_file, weights_checksum
 from truestep.runs.changes import MODEL_SETTINGS, config_of
@@ -25,7 +24,7 @@ UNCHECKED_SETTINGS = FREE_ON_RESUME | {"allow_pickle", "save_dtype", "no_merge"}
 
 
 def identity_of(config: Mapping[str, Any], contents: dict[str, str]) -> dict[str, dict[str, Any]]:
-    """What a resumed run must find unchanged."""
+    """Collect what a resumed run must find unchanged."""
     fixed = {name: value for name, value in config.items() if name not in UNCHECKED_SETTINGS | _SOURCES}
     of_models = {}
     for setting in filter(config.get, MODEL_SETTINGS):
@@ -37,19 +36,19 @@ def identity_of(config: Mapping[str, Any], contents: dict[str, str]) -> dict[str
 
 
 def _config_checksum(name: str) -> str:
-    """Of the file, since what transformers makes of it changes with its version."""
+    """Digest the file itself, since what transformers makes of it changes with its version."""
     config = read_config_file(name)
     values = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
     return text_checksum(json.dumps(values, sort_keys=True))
 
 
 def fingerprint(dataset: Any) -> str:
-    """Of all items if they are plainly in memory; else of 1,024 evenly spread ones, as each may be slow to load."""
+    """Digest all items if they are plainly in memory; else 1,024 evenly spread ones, as each may be slow to load."""
     digest = hashlib.sha256(str(len(dataset)).encode())
 
     def feed(value: Any) -> None:
         if isinstance(value, Tensor):
-            digest.update(_bytes(value))
+            digest.update(bytes_of(value))
         elif isinstance(value, Mapping):
             feed(list(value.items()))
         elif isinstance(value, list | tuple) and not all(type(item) is int for item in value):
@@ -69,27 +68,14 @@ def fingerprint(dataset: Any) -> str:
     return digest.hexdigest()
 
 
-def frozen_checksum(model: nn.Module) -> str:
-    """No checkpoint holds frozen weights, so the model that supplies them has to stay as it was."""
-    checksum = 0
-    for weight in model.parameters():
-        if not weight.requires_grad:
-            checksum = zlib.crc32(_bytes(weight.float() if is_stored(weight) else weight), checksum)
-    return f"{checksum:08x}"
-
-
 def shapes_checksum(model: nn.Module) -> str:
     return text_checksum([(name, tuple(weight.shape)) for name, weight in model.named_parameters()])
 
 
 def optimizer_checksum(optimizer: Optimizer) -> str:
-    """Of its numeric defaults. Its class is left out, since a strategy may wrap it."""
+    """Digest its numeric defaults. Its class is left out, since a strategy may wrap it."""
     return text_checksum(sorted(item for item in optimizer.defaults.items() if type(item[1]) in (float, int, tuple)))
 
 
 def text_checksum(value: Any) -> str:
     return f"{zlib.crc32(repr(value).encode()):08x}"
-
-
-def _bytes(tensor: Tensor) -> Any:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

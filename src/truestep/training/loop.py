@@ -1,5 +1,6 @@
 """The one loop. Fine-tuning, pretraining, recovery, `Trainer` and `Finetuner` differ only in their `RunSpec`."""
 
+import copy
 import math
 import time
 import warnings
@@ -7,14 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from truestep.core.callbacks import Callback, RunState, StepResult
 from truestep.core.errors import InputError, OutOfMemory, RunError
-from truestep.core.messages import plural, say, warn
+from truestep.core.messages import plural, say, show, warn
 from truestep.core.patching import assigned, in_mode
 from truestep.core.settings import flag
-from truestep.data.plan import BatchPlan
 from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.engine.optimizers import make_scheduler
@@ -25,12 +25,15 @@ from truestep.runs.reports.trackers import tracker
 from truestep.training.allocator import freed_memory_kept
 from truestep.training.checkpointer import DiskCheckpointer, MemoryCheckpointer
 from truestep.training.disk import SaveClock, Space
+from truestep.training.evaluation import Current
 from truestep.training.fingerprint import identity_of
 from truestep.training.memory import plan_memory
 from truestep.training.prefetch import Prefetcher
-from truestep.training.selection import Scores, Selection, log_line
+from truestep.training.selection import Selection, SetMetrics, log_line
 from truestep.training.signals import Interruption, exit_for
 from truestep.training.spec import RunSpec
+
+_MOST_UPDATES = 10**12
 
 
 class Loop:
@@ -38,7 +41,7 @@ class Loop:
         self,
         engine: Engine,
         spec: RunSpec,
-        evaluate: Callable[[], Scores] | None,
+        evaluate: Callable[[], SetMetrics] | None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         settings = spec.settings
@@ -54,8 +57,9 @@ class Loop:
             settings,
             evaluate,
         )
-        steps_per_epoch = BatchPlan(len(spec.train), settings.batch_size, settings.seed).steps_per_epoch
-        total = settings.total_steps(steps_per_epoch)
+        if (total := settings.total_steps(spec.source.steps_per_epoch)) > _MOST_UPDATES:
+            given = "--epochs" if settings.steps is None else "--steps"
+            raise InputError(f"{given} asks for {total:.3g} updates, and the limit is {_MOST_UPDATES:.0e}. Give fewer.")
         if settings.warmup > total > 0:
             warn(f"--warmup {settings.warmup:g} is longer than the run, so the learning rate never reaches --lr.")
         scheduler = spec.scheduler(engine.optimizer) if callable(spec.scheduler) else spec.scheduler
@@ -69,12 +73,12 @@ class Loop:
         self.folder = None if settings.out is None else RunFolder(settings.out)
         # A saved config must be safe to run again: it neither overwrites nor stops short.
         config = settings.to_dict() | {"resume": False, "overwrite": False, "stop_after": None}
-        self.state = RunState(0, total, steps_per_epoch, self.folder.path if self.folder else None, config)
+        self.state = RunState(0, total, spec.source.steps_per_epoch, self.folder.path if self.folder else None, config)
         self.selection = Selection(settings.metric)
         self.checkpointer: DiskCheckpointer | MemoryCheckpointer = MemoryCheckpointer(engine, self.selection)
         if self.folder is not None:
             self.checkpointer = DiskCheckpointer(
-                engine, self.selection, self.folder.checkpoints, settings.keep_checkpoints
+                engine, self.selection, self.folder.checkpoints, settings.keep_checkpoints, spec.migration
             )
         self.log = MetricsLog(self.folder.log if self.folder else None)
         trackers = map(tracker, dict.fromkeys(settings.track))
@@ -84,7 +88,7 @@ class Loop:
         self.signal = 0  # That any process has received. One during the last update does not stop the run.
         self._interruption = Interruption()
         self._has_own_callbacks = bool(callbacks)
-        self._has_meddlers = bool(callbacks) and spec.in_place  # They can reach the model.
+        self._source_state = spec.source.state_dict()  # After the last batch that an update has taken.
         self._begun = False
         self._clock: SaveClock | None = None
         self._save_is_due = False  # By the clock of any process.
@@ -112,15 +116,20 @@ class Loop:
         """Take updates until the run is finished, or has reached `until` or --stop-after."""
         last = min(step for step in (self.state.total_steps, until, self.settings.stop_after) if step is not None)
         steps = range(self.state.step, self.state.step if self.finished else last)
-        batches, updater = Prefetcher(self.spec.batches(steps, self.engine)), self.engine.updater
+        source, updater = self.spec.source, self.engine.updater
+        drawn = source.batches(steps, Current(self.engine, self.spec.loss, self.spec.task))
+        # With its state, since the source may be a batch ahead when a checkpoint is taken.
+        with_states = ((batch, copy.deepcopy(source.state_dict())) for batch in drawn)
+        batches = Prefetcher(with_states, ahead=not source.needs_current_weights)
+        can_meddle = self._has_own_callbacks and self.spec.in_place  # They can reach the model.
         self._notify("on_start")
         try:
             with (
                 self._interruption.deferred(),
                 in_mode(self.engine.model, training=True),
                 freed_memory_kept(self.engine) as tidy_memory,
-                updater.training(self.spec.loss, self.state.total_steps, "possible" if self._has_meddlers else "none"),
-                assigned(updater, "before_waiting", batches.prepare),
+                updater.training(self.spec.loss, self.state.total_steps, "possible" if can_meddle else "none"),
+                assigned(updater.reducer, "before_waiting", batches.prepare),
                 self._saves_finished(),
             ):
                 if self.state.step and self._evaluates_at(self.state.step):
@@ -152,10 +161,10 @@ class Loop:
         return step
 
     def _updates(self, batches: Prefetcher[Any]) -> Iterator[int]:
-        """Yields when the updates so far have been reported: the signal that any process has received, or 0."""
+        """Take the updates. Whenever all so far are reported, yield the signal that any process has received, or 0."""
         updater, loss = self.engine.updater, self.spec.loss
         unread: list[Callable[[], StepResult]] = []
-        for batch in batches:
+        for batch, state in batches:
             try:
                 with self.timing("training"):
                     unread.append(updater.start(batch, loss))
@@ -166,11 +175,12 @@ class Loop:
                     self._save(is_best=False)
                 raise
             with self.timing("training"):
-                self._advance_schedule(1)
+                self._source_state = state
+                _advance(self.scheduler, 1)
                 if (upcoming := batches.peek()) is not None:
-                    updater.prepare(upcoming, loss)
+                    updater.executor.prepare(updater.splitter, upcoming[0], updater.steps)
             # Where nothing depends on a result, it is read once the next update is under way.
-            can_wait = updater.runs_ahead and upcoming is not None and not self._is_awaited(updater.steps)
+            can_wait = updater.executor.runs_ahead and upcoming is not None and not self._is_awaited(updater.steps)
             self._report(unread, leaving=int(can_wait))
             self._finish_saving(wait=False)
             if not can_wait:
@@ -182,10 +192,8 @@ class Loop:
             with self.timing("training"):
                 update = unread.pop(0)()
             self.state.step = update.step
-            if self._has_meddlers:
-                self.engine.updater.restore_tables(moments=False)
             self._notify("on_update", update)
-            self.engine.updater.fail_if_diverged(update.step)
+            self.engine.updater.recovery.fail_if_diverged(update.step)
 
     def _is_awaited(self, step: int) -> bool:
         return (
@@ -226,8 +234,8 @@ class Loop:
         if self._clock is not None:
             self._clock.restart(self.seconds["saving"])
         with self.timing("saving"):
-            self.engine.updater.restore_tables()
-            self.checkpointer.save(progress | {"seconds": dict(self.seconds)}, is_best=is_best)
+            progress |= {"seconds": dict(self.seconds), "batches": self._source_state}
+            self.checkpointer.save(self.engine.updater.state_dict() | progress, is_best=is_best)
 
     def _finish_saving(self, *, wait: bool) -> None:
         with self.timing("saving"):
@@ -258,7 +266,7 @@ class Loop:
             self._agree()
 
     def _conclude(self) -> None:
-        self.engine.updater.fail_if_diverged(self.state.step, at_end=True)
+        self.engine.updater.recovery.fail_if_diverged(self.state.step, at_end=True)
         self._evaluate()  # Only a run of no steps, or one resumed with less patience, has not just done so.
         if self.state.step < self.state.total_steps:
             waited = plural(self.selection.without_gain(), "evaluation")
@@ -267,42 +275,30 @@ class Loop:
 
     def _begin(self, folder: RunFolder) -> None:
         config = self.state.settings
-        identity = identity_of(config, self.spec.contents(self.engine))
+        identity = self.spec.migration.identity(identity_of(config, self.spec.contents(self.engine)))
         space = Space.of(self.spec, self.engine)
-        self.world.on_main(lambda: self._require_space(folder, space))
+        self.world.on_main(lambda: _require_space(folder, space, self.spec, self.state))
         self.world.on_main(lambda: folder.claim(self.settings, config, self.spec.derived, identity))
         self.earlier_result = self.world.on_main(folder.result)
         if self.earlier_result is not None:
             say(f"The run in {folder.path} is complete; there is nothing to train.")
             return
+        show(self.spec.migration.announcement)
         self.spec.begin(self.engine, folder, self.state.total_steps)
         if isinstance(self.checkpointer, DiskCheckpointer) and (progress := self.checkpointer.load_newest()):
             self.state.step, self.state.stop_requested = progress["step"], progress["stopped"]
             self.selection.evaluations.update(progress["evaluations"])
             self.seconds.update(progress["seconds"])
             # Stepping the schedule again stores nothing, and so works for any scheduler.
-            self._advance_schedule(self.state.step)
+            _advance(self.scheduler, self.state.step)
+            self._source_state = progress["batches"]
+            self.spec.source.load_state_dict(copy.deepcopy(self._source_state))
             say(f"Resuming from step {self.state.step} of {self.state.total_steps}.")
         self.world.on_main(lambda: self.log.rewind(self.state.step))
         self._saved_step = self.state.step
         if self.settings.save_every is None and self.world.is_main:
             self._clock = SaveClock(folder.path, space)
             self._clock.restart(self.seconds["saving"])
-
-    def _require_space(self, folder: RunFolder, space: Space) -> None:
-        settings, state = self.settings, self.state
-        if not settings.resume or folder.result() is None:
-            keeps_best = settings.select == "best" and self.evaluate is not None
-            periods = [settings.save_every, *([settings.eval_every] if keeps_best else [])]
-            saves = max(math.ceil(state.total_steps / (period or state.steps_per_epoch)) for period in periods)
-            space.require(folder, settings.keep_checkpoints + keeps_best, saves)
-
-    def _advance_schedule(self, steps: int) -> None:
-        with warnings.catch_warnings():
-            # The rate depends on the step's number alone, also where the optimizer has not stepped.
-            warnings.filterwarnings("ignore", ".*lr_scheduler.step|.*optimizer.step")
-            for _ in range(steps):
-                self.scheduler.step()
 
     def _agree(self) -> int:
         own = self.state.stop_requested, self._clock_says_save(), self._interruption.signal
@@ -341,3 +337,20 @@ def _refuse_idle_settings(spec: RunSpec) -> None:
         for name in names if lacking else ():
             if getattr(settings, name):
                 raise InputError(f"{flag(name)} has no effect without {what}.")
+
+
+def _require_space(folder: RunFolder, space: Space, spec: RunSpec, state: RunState) -> None:
+    settings = spec.settings
+    if not settings.resume or folder.result() is None:
+        keeps_best = settings.select == "best" and bool(spec.evals)
+        periods = [settings.save_every, *([settings.eval_every] if keeps_best else [])]
+        saves = max(math.ceil(state.total_steps / (period or state.steps_per_epoch)) for period in periods)
+        space.require(folder, settings.keep_checkpoints + keeps_best, saves)
+
+
+def _advance(scheduler: LRScheduler, steps: int) -> None:
+    with warnings.catch_warnings():
+        # The rate depends on the step's number alone, also where the optimizer has not stepped.
+        warnings.filterwarnings("ignore", ".*lr_scheduler.step|.*optimizer.step")
+        for _ in range(steps):
+            scheduler.step()

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from truestep.core.errors import InputError
-from truestep.core.messages import byte_size, say, warn
+from truestep.core.messages import Note, byte_size, say
 from truestep.core.precision import Precision
 from truestep.engine.engine import Engine
 from truestep.models.architectures import find_blocks
@@ -137,18 +137,20 @@ def plan_memory(engine: Engine, runner: Runner, settings: TaskRunSettings, longe
     runner.recompute = True
 
 
-def announce_memory(model: Any, settings: TaskRunSettings, device: torch.device) -> None:
+def memory_notes(model: Any, settings: TaskRunSettings, device: torch.device) -> Iterator[Note]:
     place = current_place(settings)
     processes = settings.processes or 1 if place is None else place.size
     size = Size.of(model)
     memory = estimate(size, settings, processes, device)
     amounts = ", ".join(f"{name} {byte_size(amount)}" for name, amount in memory._asdict().items())
-    say(f"Memory {'in each process' if processes > 1 else 'needed'}: {amounts}, and activations.")
+    yield Note(f"Memory {'in each process' if processes > 1 else 'needed'}: {amounts}, and activations.")
     room = _USABLE * _capacity(device, processes if place is None else place.local_size)
     if sum(memory) > room:
         ways = "; or ".join(_remedies(size, settings, processes, room, device)) or "a smaller model"
-        warn(
-            f"that is {byte_size(sum(memory))}, and {device} has {byte_size(room)} for it. To make it fit, give {ways}."
+        yield Note(
+            f"that is {byte_size(sum(memory))}, and {device} has {byte_size(room)} for it. "
+            f"To make it fit, give {ways}.",
+            "warning",
         )
 
 

@@ -7,12 +7,12 @@ Item = TypeVar("Item")
 
 
 class Prefetcher(Generic[Item], Iterator[Item]):
-    def __init__(self, items: Iterator[Item]) -> None:
-        self._items = items
+    def __init__(self, items: Iterator[Item], *, ahead: bool = True) -> None:
+        self._items, self._ahead = items, ahead
         self._ready: list[Item | Exception] = []
 
     def prepare(self) -> None:
-        if not self._ready:
+        if self._ahead and not self._ready:
             try:
                 self._ready.append(next(self._items))
             except Exception as error:  # It belongs to the next step, and must not cut the current one short.
@@ -20,10 +20,9 @@ class Prefetcher(Generic[Item], Iterator[Item]):
 
     def peek(self) -> Item | None:
         self.prepare()
-        return None if isinstance(item := self._ready[0], Exception) else item
+        return next((item for item in self._ready if not isinstance(item, Exception)), None)
 
     def __next__(self) -> Item:
-        self.prepare()
-        if isinstance(item := self._ready.pop(), Exception):
+        if isinstance(item := self._ready.pop() if self._ready else next(self._items), Exception):
             raise item
         return item

@@ -1,16 +1,23 @@
 """A linear probe: the output layer that fits fixed features best, under the task's own loss and an L2 penalty."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from truestep.core.examples import Example
+from truestep.engine.batch_loss import Limit
+from truestep.engine.example_loss import split_examples
+from truestep.models.loading import linear_layers
+from truestep.models.runner import Runner
+from truestep.tasks.task import Task
 
 # The summed loss of these logits, which belong to these rows.
-Loss = Callable[[Tensor, Tensor], Tensor]
+ProbeLoss = Callable[[Tensor, Tensor], Tensor]
 
 # For features of unit length, beside a summed loss: 1 / C in scikit-learn. Weaker ones may make a better probe, but
 # one so sure of its rows that fine-tuning has little left to learn from them.
@@ -27,8 +34,8 @@ class Layer(NamedTuple):
     bias: Tensor
 
 
-def fit_probe(features: Tensor, outputs: int, loss: Loss, *, has_bias: bool = True) -> Layer:
-    """With the penalty that cross-validation prefers. Folds are taken by place, so shuffle the rows first."""
+def fit_probe(features: Tensor, outputs: int, loss: ProbeLoss, *, has_bias: bool = True) -> Layer:
+    """Fit a probe with the penalty that cross-validation prefers. Folds go by place, so shuffle the rows first."""
     features = features.double()
     centre = features.mean(0) * has_bias
     length = (features - centre).square().sum(1).mean().sqrt().clamp(min=1e-6)
@@ -39,7 +46,7 @@ def fit_probe(features: Tensor, outputs: int, loss: Loss, *, has_bias: bool = Tr
     return Layer(weight.float(), (bias - weight @ centre).float())
 
 
-def out_of_fold(features: Tensor, outputs: int, loss: Loss, folds: Tensor) -> Tensor:
+def out_of_fold(features: Tensor, outputs: int, loss: ProbeLoss, folds: Tensor) -> Tensor:
     """Give each row the logits of a probe that is fitted to the rows of the other folds."""
     logits = features.new_zeros(len(features), outputs)
     order = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))
@@ -50,14 +57,14 @@ def out_of_fold(features: Tensor, outputs: int, loss: Loss, folds: Tensor) -> Te
     return logits
 
 
-def _of_rows(loss: Loss, kept: Tensor, logits: Tensor, rows: Tensor) -> Tensor:
+def _of_rows(loss: ProbeLoss, kept: Tensor, logits: Tensor, rows: Tensor) -> Tensor:
     return loss(logits, kept[rows])
 
 
 class _Problem(NamedTuple):
     features: Tensor
     outputs: int
-    loss: Loss
+    loss: ProbeLoss
     has_bias: bool
 
     def cross_validate(self) -> tuple[float, Layer]:
@@ -94,3 +101,31 @@ class _Problem(NamedTuple):
 
     def _loss(self, layer: Layer, rows: Tensor) -> Tensor:
         return self.loss(F.linear(self.features[rows], layer.weight, layer.bias * self.has_bias), rows)
+
+
+def takes_probe(task: Task) -> bool:
+    return task.head.pooled and task.head.problem_type is not None
+
+
+def probe_loss(task: Task, examples: Sequence[Example]) -> ProbeLoss:
+    targets, weights = (torch.from_numpy(task.objective.collate(examples)[key]) for key in ("targets", "weights"))
+    # This loss is a mean over labels, and each label should weigh against the penalty as it would alone.
+    scale = len(task.head.output_names) if task.head.problem_type == "multi_label_classification" else 1
+    return lambda logits, rows: scale * (task.objective.losses(logits, targets[rows]) * weights[rows]).sum()
+
+
+def inputs_of(layer: nn.Module, runner: Runner, examples: Sequence[Example], limit: Limit) -> Tensor:
+    """Collect what a layer of the head takes for each example. The output layer is linear, so windows are averaged."""
+    taken: list[Tensor] = []
+    by_row: dict[int, Tensor] = {}
+    # The model returns it in place of its logits, since a decoder picks each text's row only after its output layer.
+    output = linear_layers(runner.model)[-1][1]
+    with (
+        runner.inferring(),
+        layer.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0])),
+        output.register_forward_hook(lambda *_: taken.pop()),
+    ):
+        for part in split_examples(examples, limit, runner):
+            inputs = runner(part).logits.cpu().split([len(example.sequences) for example in part])
+            by_row |= {example.row: windows.mean(0) for example, windows in zip(part, inputs, strict=True)}
+    return torch.stack([by_row[example.row] for example in examples])

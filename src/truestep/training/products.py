@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from truestep.core.transformers_patches import patched
 from truestep.engine.engine import Engine
-from truestep.models.saving import as_published, save_description, save_model
+from truestep.models.saving import save_description, save_model
 from truestep.models.streaming import stream_model
 from truestep.runs.checkpoints import Checkpoint, Checkpoints
+from truestep.tasks.parts.scorer import Thresholds
 from truestep.training.allocator import freed_memory_returned
 from truestep.training.spec import RunSpec
 
@@ -23,7 +25,7 @@ _MODEL = "model/"
 
 
 def save_own_model(spec: RunSpec, model: Any, draft: Path) -> None:
-    """The caller's, which is whole and may be any module."""
+    """Save the caller's model, which is whole and may be any module."""
     if spec.lora is not None:
         spec.lora.save(model, dict(model.named_parameters()), draft / "adapter")
         spec.lora.merge(model)
@@ -31,28 +33,28 @@ def save_own_model(spec: RunSpec, model: Any, draft: Path) -> None:
 
 
 def save_in_parts(spec: RunSpec, model: Any, weights: Mapping[str, Tensor], draft: Path) -> None:
-    """A command's, of which `model` is the outline."""
+    """Save a model block by block. `model` is a copy on the meta device, and `weights` has the values."""
     assert spec.task is not None
-    spec.task.write_config(model.config)
+    Thresholds.write(model.config, spec.task.schema)
     if spec.lora is not None:
         spec.lora.save(model, weights, draft / "adapter")
     if spec.base is None:
         with freed_memory_returned():
             stream_model(model, weights, spec.tokenizer, spec.task.schema, draft / "model", _TYPES[spec.save_dtype])
-        spec.task.write_files(draft / "model")
+        spec.task.head.write_files(draft / "model")
         return
     model.config.architectures = [type(model).__name__]
     replace(spec.base, config=json.loads(model.config.to_json_string())).write(draft / "adapter")
     save_description(spec.tokenizer, spec.task.schema, draft / "adapter")
-    spec.task.write_files(draft / "adapter")
+    spec.task.head.write_files(draft / "adapter")
     if model.can_generate():
-        with as_published():
+        with patched("saving"):
             model.generation_config.save_pretrained(draft / "adapter")
 
 
 @contextmanager
 def whole_weights(engine: Engine, run_folder: Path, *, frozen: bool) -> Iterator[Mapping[str, Tensor]]:
-    """For the first process, by name. Where the model is split, each process writes its part to the disk for that."""
+    """Give the first process all weights by name. Where the model is split, they pass through the disk."""
     strategy, world = engine.strategy, engine.world
     if not strategy.alters_model:
         yield {name: tensor.detach() for name, tensor in strategy.model_tensors(frozen=True).items()}

@@ -19,7 +19,7 @@ from truestep.core.messages import plural, say, warn
 from truestep.data.plan import BatchPlan
 from truestep.engine.engine import Engine
 from truestep.runs.folder import RunFolder
-from truestep.tasks.task import sums_by_sequence
+from truestep.tasks.parts.loss import Reference
 from truestep.training.evaluation import TaskEvaluator
 
 FILE = "reference.safetensors"
@@ -27,10 +27,10 @@ _ROWS_AT_ONCE = 16_384
 
 
 class Referenced:
-    """Implements `Examples`, each with its `reference` once that is filled in."""
+    """Implements `Examples`, each with the reference's values as an extra input once those are filled in."""
 
-    def __init__(self, examples: Examples) -> None:
-        self._examples = examples
+    def __init__(self, examples: Examples, reference: Reference) -> None:
+        self._examples, self._reference = examples, reference
         self._ends = np.cumsum([0, *(len(examples[row].sequences) for row in range(len(examples)))])
         self.values = np.full(self._ends[-1], np.nan)  # One for each sequence.
 
@@ -39,7 +39,8 @@ class Referenced:
 
     def __getitem__(self, row: int, /) -> Example:
         example = self._examples[row]
-        return example._replace(reference=self.values[self._ends[example.row] : self._ends[example.row + 1]])
+        values = self.values[self._ends[example.row] : self._ends[example.row + 1]]
+        return example._replace(extras={**example.extras, self._reference.name: values})
 
     @property
     def fingerprint(self) -> str:
@@ -50,12 +51,10 @@ class Referenced:
         return np.array([self._examples[row].tokens for row in range(len(self))])
 
     def fill(self, evaluator: TaskEvaluator, rows: Sequence[int], engine: Engine | None = None) -> None:
-        """From the evaluator's model as it is now."""
+        """Compute these rows' values with the evaluator's model as it is now."""
 
         def run(micro_batch: Sequence[Example]) -> list[tuple[int, NDArray[np.float64]]]:
-            sums = sums_by_sequence(
-                evaluator.runner(micro_batch, evaluator.task.request).log_probabilities, micro_batch
-            )
+            sums = self._reference.values(evaluator.runner(micro_batch, evaluator.task.objective.request), micro_batch)
             return list(zip((example.row for example in micro_batch), sums, strict=True))
 
         for start in range(0, len(rows), _ROWS_AT_ONCE):
@@ -72,7 +71,7 @@ def fill_references(
     folder: RunFolder | None,
     steps: int,
 ) -> None:
-    """For those of the `sets` that take references. Of the first, only the rows that `steps` updates reach."""
+    """Load or compute the values of the `sets` that take any. Of the first, only rows that `steps` updates reach."""
     if not (referenced := [examples for examples in sets if isinstance(examples, Referenced)]):
         return
     saved = engine.world.on_main(lambda: _load(folder.path / FILE, referenced) if folder else None)

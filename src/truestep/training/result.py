@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from truestep.core.errors import InputError, RunError
+from truestep.core.examples import Usage
 from truestep.core.settings import Settings
 from truestep.models.quantized import logical_sizes
 from truestep.runs.files import writing
 from truestep.runs.folder import FORMAT_VERSION, RunFolder
-from truestep.runs.reports.card import Usage, write_model_card
+from truestep.runs.reports.card import write_model_card
 from truestep.runs.reports.report import write_report
-from truestep.tasks.table import TASKS
 from truestep.tasks.task import Task
 from truestep.training.loop import Loop
-from truestep.training.selection import Scores
+from truestep.training.selection import SetMetrics
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class RunResult:
         return RunFolder(self.out).model_folder if self.out and self.complete else None
 
 
-def describe(loop: Loop, model: nn.Module, step: int, scores: Scores, **particulars: Any) -> dict[str, Any]:
-    """The content of result.json, for the whole `model` with the weights of `step`."""
+def describe(loop: Loop, model: nn.Module, step: int, scores: SetMetrics, **particulars: Any) -> dict[str, Any]:
+    """Make the content of result.json, for the whole `model` with the weights of `step`."""
     engine = loop.engine
     return {
         "format_version": FORMAT_VERSION,
@@ -57,7 +57,7 @@ def describe(loop: Loop, model: nn.Module, step: int, scores: Scores, **particul
         "parameters": sum(size for name, size in logical_sizes(model).items() if ".lora_" not in name),
         "trainable_parameters": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         "seconds": {activity: round(seconds, 3) for activity, seconds in loop.seconds.items()},
-        "compile": engine.updater.compiled,
+        "compile": engine.updater.executor.compiled,
         "versions": {"python": platform.python_version()}
         | {name: _version(name) for name in ("truestep", "torch", "transformers")},
         "hardware": {
@@ -77,7 +77,7 @@ def _version(package: str) -> str:
         return "unknown"
 
 
-def complete(
+def write_products(
     folder: RunFolder,
     details: dict[str, Any],
     analysis: dict[str, Any],
@@ -92,12 +92,8 @@ def complete(
     details = details | (folder.publish(save) or {})
     if analysis:
         folder.write_json("analysis.json", analysis)
-    usage = Usage()
-    if task:
-        reads_rows = TASKS[task.name].reads_rows
-        usage = Usage(task.pipeline, task.pipeline_call, reads_rows, task.sample_input, task.library, task.library_call)
     with writing(folder.model_folder / "README.md"):
-        write_model_card(folder.model_folder, details, usage)
+        write_model_card(folder.model_folder, details, task.usage if task else Usage())
     try:
         write_report(folder.path, details, type(settings))
     except (InputError, RunError) as error:

@@ -11,10 +11,9 @@ from typing import Any, cast
 from torch import nn
 
 from truestep.core.callbacks import Callback
-from truestep.core.errors import InputError, RunError
+from truestep.core.errors import RunError
 from truestep.core.examples import Examples
-from truestep.core.messages import plural, say, warn
-from truestep.data.plan import BatchPlan
+from truestep.core.messages import plural, say, show, warn
 from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.engine.factors import orthogonality_terms
@@ -24,15 +23,14 @@ from truestep.runs.folder import RunFolder
 from truestep.tasks.scores.intervals import intervals
 from truestep.training.advice import likely_cure
 from truestep.training.comparison import compared
-from truestep.training.evaluation import Evaluation, FiniteCheck, TaskEvaluator, unseen_scores
+from truestep.training.evaluation import Current, Evaluation, FiniteCheck, TaskEvaluator, unseen_scores
 from truestep.training.loop import Loop
 from truestep.training.products import save_in_parts, save_own_model, whole_weights
-from truestep.training.result import RunResult, complete, describe
-from truestep.training.selection import Scores
+from truestep.training.result import RunResult, describe, write_products
+from truestep.training.selection import SetMetrics
 from truestep.training.spec import RunSpec
 from truestep.training.thresholds import output_bias, tune_thresholds
 
-_MOST_UPDATES = 10**12
 _CHECKED_EXAMPLES = 8
 
 
@@ -50,19 +48,19 @@ class Run:
 
     def __init__(self, spec: RunSpec, callbacks: Sequence[Callback] = ()) -> None:
         self.spec, self.callbacks, settings = spec, callbacks, spec.settings
+        show(spec.notes)
         # Found before the engine may shard the model.
         penalties = {"ortho": orthogonality_terms(spec.model, settings.ortho_weight)} if settings.ortho_weight else {}
         self._output_bias = output_bias(spec.model)
-        optimizer = spec.optimizer or partial(make_optimizer, settings)
+        optimizer = spec.optimizer or partial(make_optimizer, settings, spec.model)
         self.engine = Engine(spec.model, optimizer, seed=settings.seed, **settings.pick(EngineSettings))
-        self.engine.updater.penalties = penalties
+        self.engine.updater.reducer.penalties = penalties
         self.result: RunResult | None = None  # Once the run is complete.
         self._before = spec.before
         self._latest: tuple[int, dict[str, Evaluation]] | None = None
 
     @cached_property
     def loop(self) -> Loop:
-        _refuse_endless(self.spec)
         evaluate = (lambda: _metrics(self._evaluations(self.engine.steps))) if self.spec.evals else None
         return Loop(self.engine, replace(self.spec, begin=self._begin), evaluate, self.callbacks)
 
@@ -97,7 +95,7 @@ class Run:
         return self._finish() if loop.finished else None
 
     def _evaluations(self, step: int) -> dict[str, Evaluation]:
-        """Of the weights in the model, which are those of `step`."""
+        """Evaluate the weights in the model, which are those of `step`, unless that has just been done."""
         if self._latest is None or self._latest[0] != step:
             sets = self.spec.evals.items()
             self._latest = step, {name: self.spec.evaluator(dataset, self.engine) for name, dataset in sets}
@@ -112,6 +110,7 @@ class Run:
         evaluations: dict[str, Evaluation] = {}
         with loop.timing("evaluation"):
             thresholds = self._tune_thresholds(step)
+            spec = self.spec
             if spec.analyse is not None and spec.evals:
                 evaluations = self._evaluations(step)
                 scores, analysis = _metrics(evaluations), spec.analyse(next(iter(evaluations.values())).outcomes)
@@ -135,34 +134,32 @@ class Run:
         return RunResult.of(loop.state.out, details)
 
     def _tune_thresholds(self, step: int) -> dict[str, Any] | None:
-        """On the first evaluation set. A caller's own model is left alone, as is a run of the first release."""
+        """Tune the task's thresholds on the first evaluation set, and describe them. A caller's model is left alone."""
         spec, loop, metric = self.spec, self.loop, self.loop.selection.metric
-        if not (spec.evals and metric and step) or spec.in_place or loop.folder is None:
-            return None
-        if not isinstance(spec.evaluator, TaskEvaluator) or not spec.evaluator.task.has_thresholds:
-            return None
-        if not self.engine.world.on_main(partial(loop.folder.revision, spec.settings)):
-            say("The thresholds stay at 0.5, as in the release that began this run.")
+        evaluator = spec.evaluator  # That of a caller's model is none of ours.
+        if not (spec.evals and metric and step and isinstance(evaluator, TaskEvaluator) and evaluator.task.thresholds):
             return None
         name, examples = next(iter(spec.evals.items()))
         before = (loop.selection.evaluations.get(step) or _metrics(self._evaluations(step)))[name][metric]
-        tuned = tune_thresholds(spec.evaluator, cast(Examples, examples), self.engine, metric, self._output_bias)
-        if tuned is None:
+        if not (tuned := tune_thresholds(evaluator, cast(Examples, examples), self.engine, metric, self._output_bias)):
             return None
-        self._latest = None
-        return {"tuned_on": name, "metric": metric, "untuned_score": before, **tuned}
+        task, description = tuned
+        self.spec, self._latest = replace(spec, task=task, evaluator=TaskEvaluator(evaluator.runner, task)), None
+        return {"tuned_on": name, "metric": metric, "untuned_score": before, **description}
 
     def _judge(self, evaluations: dict[str, Evaluation], test: Evaluation | None) -> dict[str, Any]:
-        """The scores' intervals, and a warning if training has come to little."""
+        """Compute the scores' intervals, and warn if training has come to little."""
         task, loop = self.spec.task, self.loop
         first_name, first = next(iter(evaluations.items()), ("test", test))
         if task is None or first is None:
             return {}
         ranges = {
-            "evaluations": {name: intervals(task, one.outcomes, one.metrics) for name, one in evaluations.items()},
-            "test": test and intervals(task, test.outcomes, test.metrics),
+            "evaluations": {
+                name: intervals(task.scorer, one.outcomes, one.metrics) for name, one in evaluations.items()
+            },
+            "test": test and intervals(task.scorer, test.outcomes, test.metrics),
         }
-        warning = task.shortcoming(first.outcomes) if loop.state.step else None
+        warning = task.scorer.shortcoming(first.outcomes) if loop.state.step else None
         if warning is not None:
             cure = self.engine.world.on_main(lambda: likely_cure(loop.log.lines))
             warn(warning := f"on {first_name}, {warning} {cure}")
@@ -178,12 +175,12 @@ class Run:
         return {"unseen": {"test": found.pop(None, None), "evaluations": found}}
 
     def _has_finite_loss(self) -> bool:
-        """No update has tried the last weights. A user's own loss is left alone: it may only work in training."""
+        """Try the last weights, which no update has. A user's own loss is left alone: it may only work in training."""
         spec, engine = self.spec, self.engine
         if spec.task is None or not isinstance(spec.loss, ExampleLoss):
             return True
-        (share,) = spec.batches(range(1), engine)
-        with_targets = [example for example in share if spec.task.units([example])][:_CHECKED_EXAMPLES]
+        (share,) = spec.source.batches(range(1), Current(engine, spec.loss, spec.task))
+        with_targets = [example for example in share if spec.task.objective.units([example])][:_CHECKED_EXAMPLES]
         examples = max(engine.world.gather(with_targets), key=len)
         return not examples or FiniteCheck(spec.loss.runner, spec.task).passes(examples, engine)
 
@@ -202,16 +199,10 @@ class Run:
                 write(draft)
                 return spec.addendum and spec.addendum(details, draft / ("model" if spec.base is None else "adapter"))
 
-            return engine.world.on_main(partial(complete, folder, details, analysis, save, spec.task, spec.settings))
+            return engine.world.on_main(
+                partial(write_products, folder, details, analysis, save, spec.task, spec.settings)
+            )
 
 
-def _refuse_endless(spec: RunSpec) -> None:
-    settings = spec.settings
-    steps_per_epoch = BatchPlan(0 if spec.train is None else len(spec.train), settings.batch_size, 0).steps_per_epoch
-    if (total := settings.total_steps(steps_per_epoch)) > _MOST_UPDATES:
-        given = "--epochs" if settings.steps is None else "--steps"
-        raise InputError(f"{given} asks for {total:.3g} updates, and the limit is {_MOST_UPDATES:.0e}. Give fewer.")
-
-
-def _metrics(evaluations: dict[str, Evaluation]) -> Scores:
+def _metrics(evaluations: dict[str, Evaluation]) -> SetMetrics:
     return {name: evaluation.metrics for name, evaluation in evaluations.items()}

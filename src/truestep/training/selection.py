@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from truestep.core.errors import InputError
 
-Scores = dict[str, dict[str, float]]  # Metrics by evaluation set. The first set decides.
+SetMetrics = dict[str, dict[str, float]]  # Metrics by evaluation set. The first set decides.
 _LOWER_IS_BETTER = {"loss", "mse", "rmse", "mae", "mape", "perplexity", "ppl", "nll", "error", "wer", "cer"}
 
 
@@ -22,7 +22,7 @@ def check_metric(metric: str, known: Collection[str]) -> str:
     return name
 
 
-def log_line(step: int, scores: Scores) -> dict[str, float]:
+def log_line(step: int, scores: SetMetrics) -> dict[str, float]:
     line: dict[str, float] = {"step": step}
     for place, (name, metrics) in enumerate(scores.items()):
         line |= {f"eval_{f'{name}_' if place else ''}{metric}": value for metric, value in metrics.items()}
@@ -34,9 +34,9 @@ class Selection:
     """All follows from the list of evaluations, so a resumed run may change the metric or the patience."""
 
     metric: str | None
-    evaluations: dict[int, Scores] = field(default_factory=dict)
+    evaluations: dict[int, SetMetrics] = field(default_factory=dict)
 
-    def add(self, step: int, scores: Scores) -> None:
+    def add(self, step: int, scores: SetMetrics) -> None:
         check_metric(self.metric or "loss", next(iter(scores.values())))
         self.evaluations[step] = scores
 

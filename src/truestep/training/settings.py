@@ -2,24 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from truestep.core.errors import InputError
-from truestep.core.settings import Settings, setting
-from truestep.engine.settings import (
-    DEFAULT_LORA_LR,
-    DEFAULT_LR,
-    EngineSettings,
-    OptimizerSettings,
-    PrecisionSettings,
-)
+from truestep.core.settings import DEFAULT_BATCH_SIZE, DEFAULT_EPOCHS, DEFAULT_LORA_LR, DEFAULT_LR, Settings, setting
+from truestep.engine.settings import EngineSettings, OptimizerSettings, PrecisionSettings
 from truestep.models.settings import LoraSettings
 from truestep.parallel.settings import HardwareSettings
 from truestep.runs.settings import RunSettings
 from truestep.tasks.settings import MethodSettings, TaskSettings
 
-DEFAULT_EPOCHS = 3.0
-DEFAULT_BATCH_SIZE = 32
 _ROWS = ("train", "eval", "glue", "data", "holdout", "folds", "task", "label")
 # The settings that are filled in when they are not given, and those that each may follow from.
 DERIVED_FROM = {
@@ -73,16 +65,13 @@ class LoopSettings(TrainingSettings, OptimizerSettings, EngineSettings, PackingS
 
 @dataclass(frozen=True, kw_only=True)
 class TaskRunSettings(LoraSettings, MethodSettings, LoopSettings):
-    def derived(self, resolved: Self) -> list[str]:
-        """The settings that are open here, and filled in there."""
-        return [name for name in DERIVED_FROM if getattr(self, name, None) != getattr(resolved, name, None)]
-
-    def resolved(self) -> Self:
-        """With the defaults that depend on other settings filled in."""
-        return self.replace(
-            epochs=DEFAULT_EPOCHS if self.epochs is None and self.steps is None else self.epochs,
-            lr=(DEFAULT_LORA_LR if self.lora_rank else DEFAULT_LR) if self.lr is None else self.lr,
-            lora_alpha=self.lora_alpha or (self.lora_rank and 2 * self.lora_rank),
+    def completed(self, **found: Any) -> Self:
+        """Make the settings that a run uses: these with what was `found` in the data and the model, and no gaps."""
+        own = self.replace(**found)
+        return own.replace(
+            epochs=DEFAULT_EPOCHS if own.epochs is None and own.steps is None else own.epochs,
+            lr=(DEFAULT_LORA_LR if own.lora_rank else DEFAULT_LR) if own.lr is None else own.lr,
+            lora_alpha=own.lora_alpha or (own.lora_rank and 2 * own.lora_rank),
         )
 
 

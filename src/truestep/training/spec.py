@@ -1,6 +1,6 @@
 """The description of a run. The commands, `Trainer`, `Finetuner` and `PreTrainer` each build one, and no more."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from truestep.core.messages import Note
+from truestep.data.sources import BatchSource
 from truestep.engine.batch_loss import BatchLoss
 from truestep.engine.engine import Engine
 from truestep.models.lora import Lora
 from truestep.models.unmerged import Base
 from truestep.parallel.strategies.base import OptimizerFactory
 from truestep.runs.folder import RunFolder
+from truestep.runs.migrate import Migration
 from truestep.tasks.task import Task
 from truestep.training.evaluation import Evaluation
 from truestep.training.settings import TaskRunSettings
@@ -25,8 +28,7 @@ Scheduler = LRScheduler | Callable[[Optimizer], LRScheduler]
 @dataclass(frozen=True)
 class RunSpec:
     model: nn.Module
-    # This replica's share of the batch of each of these steps, which count from 0.
-    batches: Callable[[range, Engine], Iterator[Any]]
+    source: BatchSource
     loss: BatchLoss[Any]
     evaluator: Callable[[Any, Engine], Evaluation]
     settings: TaskRunSettings
@@ -49,6 +51,8 @@ class RunSpec:
     # Digests, by a name such as "training data", of what a resumed run must find unchanged.
     contents: Callable[[Engine], dict[str, str]] = lambda engine: {}
     derived: Sequence[str] = ()  # The settings that were not given, and follow from others.
+    migration: Migration = field(default_factory=Migration)
+    notes: Sequence[Note] = ()  # From setting it up. The run shows them.
     how_to_resume: str = "Run it again with resume=True to continue."
 
     # What is saved with the model.

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from truestep.core.errors import InputError
 from truestep.core.messages import plural, say
-from truestep.core.settings import Source
-from truestep.data.formats.cells import listing, quote
-from truestep.data.formats.files import File
-from truestep.data.formats.hub import is_on_hub
-from truestep.data.formats.tables import HEAD, Table, open_table
-from truestep.data.layouts.columns import Clues, find_texts
-from truestep.data.layouts.survey import Survey
+from truestep.core.settings import Source, sources_in
+from truestep.readers.formats.cells import listing, quote
+from truestep.readers.formats.files import File
+from truestep.readers.formats.hub import is_on_hub
+from truestep.readers.formats.tables import HEAD, Table, open_table
+from truestep.readers.layouts.columns import Clues, find_texts
+from truestep.readers.layouts.survey import Survey
+from truestep.readers.reader import Reader
+from truestep.readers.settings import ColumnSettings
 
 PIECE = 1 << 16  # Characters. A tokenizer needs some hundred times their size in memory.
 TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
@@ -107,3 +109,14 @@ def _pieces(file: File) -> Iterator[str]:
             if "\0" in piece:
                 raise InputError(f"{file.name} is not text. A table's name must end with one of {listing(TABLES)}.")
             yield piece
+
+
+def holds_rows_of(reader: Reader, source: Source, columns: ColumnSettings) -> bool:
+    """Tell whether a source that could pass for a corpus is a table for this reader."""
+    if columns.text:  # A column named by itself is the corpus.
+        return False
+    source = sources_in(source)[0]
+    if is_path(source) and not os.fspath(source).lower().removesuffix(".gz").endswith(TABLES):
+        return False
+    table = open_table(source, encoding=columns.encoding, limit=math.inf)
+    return reader.recognises(Clues(Survey(table, HEAD)))

@@ -18,10 +18,10 @@ from truestep.core.settings import Source
 from truestep.data.corpus.cache import OFFSET, TOKEN, build_once, tokenised
 from truestep.data.corpus.documents import Documents
 from truestep.data.corpus.settings import CorpusSettings
-from truestep.data.formats.hub import other_splits
 from truestep.data.holdout import DEFAULT_MOST, DEFAULT_SHARE
-from truestep.data.sources import named
+from truestep.data.names import named_sets
 from truestep.data.tokens.special_tokens import special_tokens
+from truestep.readers.formats.hub import other_splits
 
 _DOCUMENTS_AT_ONCE = 1 << 16
 # Runs an action on one process, and gives its result to all.
@@ -144,7 +144,7 @@ def load_corpus(
     )
     tested = own_test or settings.test
     training, testing = find(settings.train), None if tested is None else find([tested])
-    evaluation = {name: find([source]) for name, source in named(settings.eval or own_evals).items()}
+    evaluation = {name: find([source]) for name, source in named_sets(settings.eval or own_evals).items()}
     if settings.text and not any(found and found.has_tables for found in (training, testing, *evaluation.values())):
         raise InputError("--text names a table's column, and all of these files are plain text; leave it out.")
 

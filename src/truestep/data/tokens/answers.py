@@ -7,10 +7,9 @@ import re
 from os.path import commonprefix
 from typing import NamedTuple
 
-from truestep.core.earlier import note_difference
 from truestep.core.errors import InputError
 from truestep.data.tokens.chat_template import QUESTION, ChatTemplate
-from truestep.data.tokens.conversation import Conversation, Message
+from truestep.readers.conversation import Conversation, Message
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -51,7 +50,6 @@ def generated_turn(template: ChatTemplate, history: Conversation, answer: Messag
     if thought and not keeps_thought and knows_tags:
         return Turn(opening, thought + said)
     if thought and not keeps_thought:
-        note_difference("reasoning that the chat template drops is learnt")
         skips_thought = opening.rstrip().endswith(END_THINK) and THINK in opening
         return Turn(opening[: opening.rindex(THINK)] if skips_thought else opening, thought + said, adds_thought=True)
     return turn or Turn(opening, said)

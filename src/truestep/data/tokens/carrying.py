@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from truestep.core.errors import InputError
 from truestep.data.tokens.chat_template import ChatTemplate
-from truestep.data.tokens.conversation import ASSISTANT, Conversation, Message
+from truestep.readers.conversation import ASSISTANT, Conversation, Message
 
 CANNOT_CALL = (
     'the model\'s chat template cannot render tool calls ("tool_calls"). Choose a model made for tool use, or give '

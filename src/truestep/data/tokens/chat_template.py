@@ -13,8 +13,8 @@ from typing import Any
 
 from truestep.core.errors import InputError, first_line
 from truestep.core.messages import say
-from truestep.data.tokens.conversation import ASSISTANT, REASONING, Conversation, Json, Message
 from truestep.data.tokens.framing import Framing, framing_of
+from truestep.readers.conversation import ASSISTANT, REASONING, Conversation, Json, Message
 
 MARKER = "\ue000answer\ue000"
 # With the real date, the same file would give other tokens on another day, and a stopped run could not resume.
@@ -136,14 +136,11 @@ class ChatTemplate:
             raise InputError(f"the model's chat template refuses this conversation: {first_line(error)}") from error
 
     def _clock(self) -> AbstractContextManager[None]:
-        """transformers passes no function on to a template, so the clock is set where `strftime_now` reads it."""
         if self.date is None or not self.reads_clock:
             return nullcontext()
-        from transformers.utils import chat_template_utils
+        from truestep.core.transformers_patches import patched  # It takes seconds to import.
 
-        from truestep.core.patching import assigned
-
-        return assigned(chat_template_utils, "datetime", SimpleNamespace(now=lambda: self.date))
+        return patched("clock", datetime=SimpleNamespace(now=lambda: self.date))
 
 
 def _for_template(message: Message, arguments_as_text: bool) -> Json:

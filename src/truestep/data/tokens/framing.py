@@ -12,8 +12,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
-from truestep.core.earlier import note_difference
-from truestep.data.formats.cells import quote
+from truestep.readers.formats.cells import quote
 
 # Of special tokens that the tokenizer gives no role, without their punctuation.
 _NAMES = re.compile(
@@ -22,7 +21,6 @@ _NAMES = re.compile(
 )
 # Characters for private use, one for each token: as it stands in a user's text, and in the copy's vocabulary.
 _ESCAPED, _RENAMED = 0x10E000, 0x10F000
-_DIFFERENCE = "tokens that frame a text stay text"
 
 
 class Framing:
@@ -49,7 +47,6 @@ class Framing:
         """Return a tokenizer that finds no framing token in these texts, and adds the usual ones around them."""
         if not any(map(self.pattern.search, texts)):
             return self.tokenizer
-        note_difference(_DIFFERENCE)
         return self._copy()
 
     def escaped(self, value: Any) -> Any:
@@ -64,7 +61,6 @@ class Framing:
         """Tokenise what a template has made of `escaped` texts."""
         tokenizer = self.tokenizer
         if self._escapes.search(rendered):
-            note_difference(_DIFFERENCE)
             rendered = self.pattern.sub(lambda found: self._renamed[found[0]], rendered)
             tokenizer, rendered = self._copy(), self._escapes.sub(lambda found: self._unescaped[found[0]], rendered)
         return tokenizer(rendered, add_special_tokens=False, verbose=False, **options)

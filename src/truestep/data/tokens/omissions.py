@@ -4,15 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from truestep.core.earlier import note_difference, refuse_new_run
 from truestep.core.errors import InputError
-from truestep.core.messages import plural, say, warn
-from truestep.data.formats.cells import listing, quote
+from truestep.core.messages import Note, plural
 from truestep.data.tokens.answers import END_THINK, THINK, Turn
 from truestep.data.tokens.carrying import CANNOT_CALL, dropped_parts, joined_to_user, with_tools_spelled_out
 from truestep.data.tokens.chat_template import ChatTemplate
-from truestep.data.tokens.conversation import ASSISTANT, Conversation, Json, Message
 from truestep.data.tokens.framing import stays_text
+from truestep.readers.conversation import ASSISTANT, Conversation, Json, Message
+from truestep.readers.formats.cells import listing, quote
 
 _OTHER = "changed00"  # As long as the ids that Mistral's templates insist on.
 _CALL_IDS = ("tool_call_id", "tool_calls.id")  # Few templates have a use for them.
@@ -20,12 +19,12 @@ _ANOTHER = "Give another template with --chat-template."
 
 
 class Omissions:
-    """Looks at conversations one by one, and then says each finding once, with its rows."""
+    """Looks at conversations one by one, and then gives each finding once, with its rows."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._places: dict[str, list[str]] = {}
-        self._harmless = set(map(_unused, _CALL_IDS))
+        self._kinds = {_unused(name): Note("") for name in _CALL_IDS}  # Any other finding is a warning.
 
     def prompt(self, history: Conversation, place: str) -> Conversation:
         """Return the conversation as it is to be rendered for its next answer."""
@@ -36,7 +35,7 @@ class Omissions:
     def answered(self, conversation: Conversation, place: str) -> Conversation:
         """Return the conversation as it is to be rendered for the answers that it has."""
         targets = [at for at, message in enumerate(conversation.messages) if message.is_target]
-        return self._carried(conversation, max(targets, default=len(conversation.messages) - 1), place, lost=_lost)
+        return self._carried(conversation, max(targets, default=len(conversation.messages) - 1), place, lost=self._lost)
 
     def check_answers(self, conversation: Conversation, turns: Mapping[int, Turn], place: str) -> None:
         last = max(turns)
@@ -44,7 +43,7 @@ class Omissions:
         findings = list(self._in_fields(used))
         for at, turn in turns.items():
             answer = conversation.messages[at]
-            findings += _in_answer(answer, turn.generated)
+            findings += _in_answer(answer, turn.generated, self._lost)
             if turn.adds_thought and answer.reasoning:
                 self._inform(
                     f"the chat template has no place for {quote(answer.reasoning_name)}, so it stands in {THINK} tags",
@@ -54,13 +53,22 @@ class Omissions:
             findings.append('the "content" of the messages after the last answer to learn is not used')
         self._note(findings, place)
 
-    def report(self, file: str | None) -> None:
+    def notes(self, file: str | None) -> Iterator[Note]:
         for finding, places in self._places.items():
-            tell = say if finding in self._harmless else warn
-            tell(f"{f'{file}: ' if file else ''}in {plural(len(places), 'row')} ({listing(places, 3)}), {finding}.")
+            note = self._kinds.get(finding, Note("", "warning"))
+            if note.level == "refusal":
+                yield note._replace(text=f"{f'{file}, ' if file else ''}{places[0]}: {finding}. {_ANOTHER}")
+            else:
+                rows = f"{plural(len(places), 'row')} ({listing(places, 3)})"
+                yield note._replace(text=f"{f'{file}: ' if file else ''}in {rows}, {finding}.")
+
+    def _lost(self, finding: str) -> str:
+        """Mark a finding as one that refuses the file."""
+        self._kinds[finding] = Note("", "refusal")
+        return finding
 
     def _inform(self, finding: str, place: str) -> None:
-        self._harmless.add(finding)
+        self._kinds[finding] = Note("", rewrites=True)
         self._note([finding], place)
 
     def _note(self, findings: list[str], place: str) -> None:
@@ -71,7 +79,7 @@ class Omissions:
     def _carried(self, conversation: Conversation, end: int, place: str, lost: Callable[[str], str]) -> Conversation:
         """Escape the texts, and move whatever the template would drop of the first `end` messages.
 
-        `lost` gets each finding about a text that cannot be moved, and may refuse the row.
+        `lost` gets each finding about a text that cannot be moved.
         """
         template = self.template
         texts = [f"{message.content}\n{message.reasoning}\n{message.calls}" for message in conversation.messages]
@@ -81,12 +89,10 @@ class Omissions:
                 self._inform(stays_text(token), place)
         history, rest = conversation.before(end), conversation.messages[end:]
         if history.tools and history.messages and not self._shows_tools(history):
-            note_difference("tools that the chat template drops stand in the system message")
             self._inform('the chat template has no place for "tools", so they stand in the system message', place)
             history = with_tools_spelled_out(history)
         contents, reasonings = dropped_parts(template, history)
         if movable := {at: role for at in contents if (role := history.messages[at].role) not in ("user", ASSISTANT)}:
-            note_difference("a message that the chat template drops is joined to the user's turn")
             for role in movable.values():
                 self._inform(
                     f"the chat template drops a {quote(role)} message, so it is joined to the user's turn", place
@@ -124,24 +130,19 @@ def _unused(name: str) -> str:
     return f"the chat template does not use {quote(name)}"
 
 
-def _in_answer(answer: Message, generated: str) -> Iterator[str]:
+def _in_answer(answer: Message, generated: str, lost: Callable[[str], str]) -> Iterator[str]:
     names = [call["function"]["name"] for call in answer.calls]
     if any(name not in generated.replace(answer.content, "", 1) for name in names[:1]):
         raise InputError(CANNOT_CALL)
     if not all(name in generated for name in names):
-        yield _lost('the chat template drops some of a message\'s "tool_calls"')
+        yield lost('the chat template drops some of a message\'s "tool_calls"')
     if answer.reasoning.strip() not in generated:
-        yield _lost(_unused(answer.reasoning_name))
+        yield lost(_unused(answer.reasoning_name))
     parts = re.split(f"{THINK}|{END_THINK}", answer.content)
     if not all(part.strip() in generated for part in parts):
-        yield _lost('the chat template drops or changes the "content" of an answer')
+        yield lost('the chat template drops or changes the "content" of an answer')
     elif parts[0].strip() and parts[0].rstrip() not in generated:
         yield 'the chat template trims the white space that begins the "content" of an answer'
-
-
-def _lost(finding: str) -> str:
-    refuse_new_run(f"{finding}. {_ANOTHER}")
-    return finding
 
 
 def _variants(conversation: Conversation) -> Iterator[tuple[str, Conversation]]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from functools import cached_property
 from typing import Any
@@ -50,8 +50,10 @@ class ExampleStore:
         self._sequence_ends = array("q", [0])
         self._target_types = bytearray()
         self._objects: dict[int, Any] = {}  # By row: targets that are frozen dataclasses, as those with text are.
-        self.truncated = 0  # The rows that lost tokens to a length, as counted by whoever encoded them.
-        for _, sequences, target, _ in examples:
+        self._extras: dict[int, Mapping[str, Any]] = {}  # By row.
+        for _, sequences, target, extras in examples:
+            if extras:
+                self._extras[len(self)] = extras
             for ids, types, read in sequences:
                 self._ids.append(ids)
                 self._types.append(types)
@@ -70,7 +72,7 @@ class ExampleStore:
         places = range(self._sequence_ends[row], self._sequence_ends[row + 1])
         sequences = tuple(Tokens(self._ids[at], self._types[at], self._read[at]) for at in places)
         target = _TARGETS[self._target_types[row]][1](self._targets[row])
-        return Example(row, sequences, self._objects.get(row, target))
+        return Example(row, sequences, self._objects.get(row, target), self._extras.get(row, {}))
 
     def __iter__(self) -> Iterator[Example]:
         return (self[row] for row in range(len(self)))
@@ -89,4 +91,7 @@ class ExampleStore:
             digest.update(part.values)
         for target in self._objects.values():
             digest.update(ascii(target).encode())
+        for row, extras in self._extras.items():
+            for name, entries in extras.items():
+                digest.update(f"{row} {name}".encode() + b"".join(np.asarray(one).tobytes() for one in entries))
         return digest.hexdigest()[:16]

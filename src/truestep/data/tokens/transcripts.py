@@ -10,7 +10,7 @@ import numpy as np
 from truestep.core.examples import Example, Integers, Tokens
 from truestep.data.tokens.answers import END_THINK, THINK, Turn, generated_turn
 from truestep.data.tokens.chat_template import QUESTION, ChatTemplate
-from truestep.data.tokens.conversation import ASSISTANT, Conversation, Message
+from truestep.readers.conversation import ASSISTANT, Conversation, Message
 
 # In a schema's options, where its length is the model's limit: an answer that would lose its end is not taught.
 WHOLE_ANSWERS = "whole_answers"

@@ -1,33 +1,22 @@
-"""Words: where they lie in a raw text, and which tokens each one has."""
+"""Which tokens each word has."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import regex
-
 from truestep.core.examples import Record
-from truestep.core.messages import say
+from truestep.core.messages import Note
 from truestep.data.tokens.framing import framing_of
 from truestep.data.tokens.tokenise import CHUNK, state_kept
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
-_LETTERS = rf"[^\W{_UNSPACED}]+"
-_WORD = regex.compile(rf"https?://\S+|(?:[@#]|(?<=\w)['’])?{_LETTERS}(?:[-.&]{_LETTERS})*|(?!\s)\X")
 
-
-def find_words(text: str) -> list[tuple[int, int]]:
-    """Where the words of a raw text lie. As in tagged corpora, punctuation stands apart, and so does each Han sign."""
-    return [match.span() for match in _WORD.finditer(text)]
-
-
-def add_prefix_space(tokenizer: Any) -> None:
+def add_prefix_space(tokenizer: Any) -> list[Note]:
     """Make a byte-level tokenizer put the space before a word itself, so that the saved one gives our tokens."""
     from tokenizers import normalizers, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not _needs_space(tokenizer):
-        return
+        return []
     if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         # Some classes load the backend as it was saved, and others build it anew from their arguments.
         backend.pre_tokenizer.add_prefix_space = tokenizer.add_prefix_space = True
@@ -37,7 +26,9 @@ def add_prefix_space(tokenizer: Any) -> None:
         earlier = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([*earlier, normalizers.Prepend(" ")])
     else:
-        say(f"{type(tokenizer).__name__} adds no prefix space. In stock transformers, put a space before each text.")
+        name = type(tokenizer).__name__
+        return [Note(f"{name} adds no prefix space. In stock transformers, put a space before each text.")]
+    return []
 
 
 def _needs_space(tokenizer: Any) -> bool:

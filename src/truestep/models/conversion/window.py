@@ -1,16 +1,16 @@
 """Local attention: through the model's own config where that can say it, and else through our attention function."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from truestep.core.errors import InputError
-from truestep.core.messages import say
+from truestep.core.messages import Note
 from truestep.models.architectures import architecture_of, find_blocks, text_model
 from truestep.models.conversion.trial import Attribute, agree, following, for_a_while, for_good, outputs_of
 from truestep.models.packed.interface import GLOBAL_FIRST, WINDOW, implementation_for
+from truestep.models.transforms import Stage, Transform
 
 _SHORT = 3  # A window that the trial's few tokens feel.
 
@@ -26,14 +26,14 @@ def stock_window(config: Any) -> int | None:
     return (config.sliding_window or None) if _declares_window(config) and every else None
 
 
-def window_for(model: Any, window: int) -> Callable[[], None] | None:
-    """What hides keys at this distance or more from every layer, or None if they are hidden already.
+def window_for(model: Any, window: int) -> Transform:
+    """Make the transform that hides keys at this distance or more from every layer.
 
     A layer that has a narrower window keeps it.
     """
     if (present := stock_window(model.config)) is not None and present <= window:
-        say(f"Every layer of this model has a window of {present:,} already, and keeps it.")
-        return None
+        note = Note(f"Every layer of this model has a window of {present:,} already, and keeps it.")
+        return Transform(Stage.WINDOW, lambda _: [note])
     attentions = [module for block in find_blocks(model) for module in block.modules() if hasattr(module, "is_causal")]
 
     def run(attributes: list[Attribute]) -> Any:
@@ -48,8 +48,8 @@ def window_for(model: Any, window: int) -> Callable[[], None] | None:
             "Gemma and their kin. For this model, try --keep."
         )
     if _config_has_room(model, window) and agree(run(_stock(model, _SHORT)), short):
-        return partial(for_good, _stock(model, window))
-    return partial(use_own_window, model, window)
+        return Transform(Stage.WINDOW, lambda model: for_good(_stock(model, window)))
+    return Transform(Stage.WINDOW, partial(use_own_window, window=window))
 
 
 def use_own_window(model: Any, window: int) -> None:

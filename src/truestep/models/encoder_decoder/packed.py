@@ -19,7 +19,7 @@ from truestep.models.encoder_decoder.attention import IMPLEMENTATION, Packing, R
 from truestep.models.encoder_decoder.padded import PaddedPairRunner, Pairs
 from truestep.models.encoder_decoder.side import Side
 from truestep.models.layout import Layout
-from truestep.models.packed.linear import faster_layers
+from truestep.models.onednn import faster_layers
 
 
 class PackedPairRunner(PaddedPairRunner):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Example, Integers
+from truestep.core.examples import IGNORED, Example, Integers
 from truestep.core.forward import Request
 from truestep.core.patching import Wrapper, assigned
 from truestep.models.call import calling, current
@@ -22,7 +22,6 @@ from truestep.models.dropout import Site
 from truestep.models.encoder_decoder.side import KeyedDraws, Side
 from truestep.models.layout import Layout
 from truestep.models.runner import Runner
-from truestep.models.vocabulary import IGNORED
 
 
 class Pairs(NamedTuple):

@@ -19,21 +19,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
+from truestep.core.examples import IGNORED
 from truestep.core.forward import Request
 from truestep.core.patching import Wrapper, assigned
 from truestep.models.architectures import architecture_of
 from truestep.models.call import current
 from truestep.models.dropout import Site, drop, rates
 from truestep.models.layout import Layout, extended
+from truestep.models.onednn import faster_layers
 from truestep.models.packed.adapters import adapted, is_plain_adapter
 from truestep.models.packed.interface import implementation_for
-from truestep.models.packed.linear import faster_layers
 from truestep.models.packed.pack import Pack, last_tokens, positions_after_padding
 from truestep.models.packed.prefixes import Prefixes, find_prefixes
 from truestep.models.packed.sizes import Size
 from truestep.models.rotary import fixed_rotary_length
 from truestep.models.runner import Runner
-from truestep.models.vocabulary import IGNORED
 
 _PRUNE_BELOW = 0.8  # With a larger share of the rows read, gathering and scattering them costs what it saves.
 _GPU_PRUNE_FROM = 8192  # Below this many tokens a GPU waits for kernel launches, and pruning adds some.

@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
+from truestep.core.examples import Usage
 from truestep.runs.reports.pages import render
 from truestep.runs.reports.saved import SavedRun, read_json
 
@@ -22,15 +23,6 @@ SHOWN_SETTINGS = (
     "attention_window",
     "seed",
 )
-
-
-class Usage(NamedTuple):
-    pipeline: str | None = None  # The stock pipeline's name.
-    call: str | None = None  # Its argument as code, where that pipeline is the way to use the model.
-    predicts_files: bool = True
-    sample: str | None = None  # An input to `predict` as code, where the columns do not tell.
-    library: str | None = None  # Where that is not transformers,
-    library_call: str | None = None  # with the code that uses the model there.
 
 
 def write_model_card(folder: Path, result: dict[str, Any], usage: Usage) -> None:

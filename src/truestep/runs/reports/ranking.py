@@ -31,7 +31,7 @@ class Trial:
 
     @property
     def attention(self) -> str:
-        """The kind that its model has. Empty until it has finished, and for a run of the first release."""
+        """The kind that its model has. Empty unless its result says."""
         return self.result.get("attention", "")
 
     @property

@@ -14,9 +14,9 @@ from matplotlib.ticker import MaxNLocator
 from truestep.core.settings import Settings
 from truestep.runs.files import write_output
 from truestep.runs.reports import curves
-from truestep.runs.reports.in_effect import settings_in_effect
 from truestep.runs.reports.pages import render
 from truestep.runs.reports.saved import SavedRun, read_json
+from truestep.runs.reports.shown_settings import shown_settings
 
 MOST_POINTS = 2000  # In the plot of predictions against targets.
 PLACE_SETTINGS = ("out", "resume", "overwrite")  # They say where a run is kept, and nothing about what it is.
@@ -80,7 +80,7 @@ def _page(run: SavedRun, picture: bytes | None, kind: type[Settings]) -> str:
         result=run.result,
         curves=picture,
         metrics=list(dict.fromkeys(name for one in run.sets for name in one.metrics)),
-        settings=settings_in_effect(run, kind),
+        settings=shown_settings(run, kind),
         analysis=analysis,
         confusions=_confusions(analysis.get("confusion") or []),
         scatter=_scatter(analysis.get("points") or []),

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from truestep.core.examples import Integers
-from truestep.data.layouts.squad import Answer
 from truestep.data.tokens.passages import Window
+from truestep.readers.layouts.squad import Answer
+from truestep.tasks.parts.loss import Scores
 from truestep.tasks.scores.metrics import softmax
-from truestep.tasks.task import Scores
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")

@@ -7,24 +7,22 @@ from typing import Any
 import numpy as np
 
 from truestep.core.keys import generator
-from truestep.tasks.task import Scorer, Task
+from truestep.tasks.parts.scorer import Resampler, Scorer
 
 _RESAMPLES = 500
 _TAILS = (0.025, 0.975)
 _Z = 1.959964  # The normal distribution's quantile at the upper tail.
 
 
-def intervals(task: Task, outcomes: Sequence[Any], metrics: Mapping[str, float]) -> dict[str, list[float]]:
-    """A percentile bootstrap over the examples. No setting seeds it, so a run and `evaluate` agree."""
+def intervals(scorer: Scorer, outcomes: Sequence[Any], metrics: Mapping[str, float]) -> dict[str, list[float]]:
+    """Bootstrap each metric over the examples. No setting seeds it, so a run and `evaluate` agree."""
     if not (size := len(outcomes)):
         return {}
-    found = bootstrap(task.scorer(outcomes), size, {name: metrics[name] for name in task.metric_names})
-    if "accuracy" in task.metric_names and (task.head.pooled or task.has_choices):
-        found["accuracy"] = wilson(metrics["accuracy"], size)
-    return found
+    found = bootstrap(scorer.resampler(outcomes), size, {name: metrics[name] for name in scorer.names})
+    return found | {name: wilson(metrics[name], size) for name in scorer.row_shares if name in scorer.names}
 
 
-def bootstrap(score: Scorer, size: int, metrics: Mapping[str, float]) -> dict[str, list[float]]:
+def bootstrap(score: Resampler, size: int, metrics: Mapping[str, float]) -> dict[str, list[float]]:
     random = generator("bootstrap")
     resamples = [score(random.integers(size, size=size)) for _ in range(_RESAMPLES)]
     found = {}
@@ -38,7 +36,7 @@ def bootstrap(score: Scorer, size: int, metrics: Mapping[str, float]) -> dict[st
 
 
 def wilson(share: float, rows: int) -> list[float]:
-    """For a share of the rows. Unlike the bootstrap, it holds where few or none are wrong."""
+    """Compute the interval for a share of the rows. Unlike the bootstrap, it holds where few or none are wrong."""
     centre = share + _Z**2 / (2 * rows)
     margin = _Z * math.sqrt(share * (1 - share) / rows + _Z**2 / (4 * rows**2))
     low, high = ((centre + side * margin) / (1 + _Z**2 / rows) for side in (-1, 1))

@@ -7,7 +7,7 @@ import numpy as np
 
 from truestep.core.errors import require
 from truestep.core.messages import warn
-from truestep.tasks.task import Scorer
+from truestep.tasks.parts.scorer import Resampler
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 
@@ -16,7 +16,7 @@ def scoring_libraries() -> tuple[Any, Any]:
     return require("rouge_score.rouge_scorer", "seq2seq"), require("sacrebleu.metrics", "seq2seq")
 
 
-def text_scorer(texts: Sequence[str], references: Sequence[str]) -> Scorer:
+def text_scorer(texts: Sequence[str], references: Sequence[str]) -> Resampler:
     """ROUGE is the mean of each row's F1 on stemmed words. chrF is that of the rows as one corpus."""
     rouge_library, sacrebleu = scoring_libraries()
     rouge, chrf = rouge_library.RougeScorer(_ROUGES, use_stemmer=True), sacrebleu.CHRF()

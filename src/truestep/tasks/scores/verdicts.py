@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.tasks.parts.scorer import Review
 from truestep.tasks.scores.intervals import wilson
 from truestep.tasks.scores.metrics import Tally, class_metrics, softmax, worst
-from truestep.tasks.task import Review
 
 NEXT_TO_NOTHING = 0.1  # The share of a constant answer's error that a model must remove to have learnt something.
 _CLEAR_CORRELATION = 0.2

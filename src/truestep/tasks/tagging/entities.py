@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-OUTSIDE = "O"
+from truestep.readers.layouts.span_tags import OUTSIDE
+
 UNTYPED = "entity"  # The type of the bare tags B and I.
 CONTINUES = frozenset("IEL")
 ENDS = frozenset("ELSU")

@@ -1,0 +1,97 @@
+"""Which rows to train on, and which to score."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from truestep.core.errors import InputError
+from truestep.core.settings import Settings, Source, flag, setting
+from truestep.readers.settings import ColumnSettings, LabelSettings
+
+GlueName = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(Settings):
+    title = "data"
+
+    train: Source = setting(
+        None, "The files to train on, read as one table, or hf://OWNER/NAME.", metavar="FILE", several=True
+    )
+    eval: tuple[Source, ...] = setting((), "Files to evaluate on. The first decides the best model.", metavar="FILE")
+    test: Source = setting(None, "A file that is scored once, at the end.", metavar="FILE")
+    glue: GlueName | None = setting(None, "A GLUE task to train on, in place of --train.")
+    data: str | None = setting(None, "The folder with that GLUE task's files.", metavar="DIR", needs=("glue",))
+    holdout: float | None = setting(
+        None,
+        "Without --eval, the share of rows to evaluate on; 0 for none. If not given, 0.1 but at most 2,000 rows.",
+        at_least=0,
+        below=1,
+    )
+    group: str | None = setting(
+        None,
+        "The column whose rows stay on one side of the hold-out and the folds. If not given, any recurring identifier, "
+        "and near-copies; none for exact copies alone.",
+        metavar="COL",
+    )
+    max_length: int | None = setting(
+        None, "Tokens kept of each text: the model's own limit if not given, or 8,192 where it has none.", at_least=2
+    )
+    max_target_length: int | None = setting(
+        None, "Tokens kept of each target of an encoder-decoder, with the same default.", at_least=2
+    )
+    chat_template: str | None = setting(
+        None, "A Jinja file, or a model whose template to take. It is saved with the model.", metavar="FILE"
+    )
+    windows: bool = setting(False, "Read all of a long text, in windows of --max-length, and average their logits.")
+
+    def check(self) -> None:
+        if self.glue is None and self.train is None:
+            raise InputError("there is nothing to train on. Give --train FILE, or --glue TASK --data DIR.")
+        if self.glue is not None and self.data is None:
+            raise InputError("--glue needs --data, the folder with that task's train.tsv and dev.tsv.")
+        if self.glue is not None and (self.train is not None or self.eval):
+            clash = "train" if self.train is not None else "eval"
+            raise InputError(f"--glue brings its own training and evaluation files; leave out {flag(clash)}.")
+        if self.holdout and (self.eval or self.glue):
+            raise InputError("--holdout has no effect when there is an evaluation file; leave it out.")
+        if self.group and self.group.lower() != "none" and not self.splits_rows:
+            raise InputError("--group has no effect without a hold-out or --folds; leave it out.")
+
+    @property
+    def splits_rows(self) -> bool:
+        return bool(getattr(self, "folds", None) or not (self.eval or self.glue or self.holdout == 0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(LabelSettings, ColumnSettings, SplitSettings):
+    """A labelled data set, as `finetune` and `compress` take it."""
+
+
+_OWN_SCORES = "the folds are what is evaluated on"
+_NO_CHOICE = "a fold that chose its model's checkpoint would flatter it"
+_AGAINST_FOLDS = {
+    "eval": f"{_OWN_SCORES}, and --test scores the final model on a file",
+    "glue": "a GLUE task brings its own evaluation file",
+    "holdout": f"{_OWN_SCORES}, and the final model trains on all rows",
+    "eval_every": "each fold is scored once, at its end",
+    "patience": _NO_CHOICE,
+    "metric": f"every metric is reported, and {_NO_CHOICE}",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldSettings(Settings):
+    title = "data"
+
+    folds: int | None = setting(
+        None, "Score by cross-validation over this many folds, then train on all rows.", at_least=2, metavar="K"
+    )
+
+    def check(self) -> None:
+        if self.folds is None:
+            return
+        for name, reason in _AGAINST_FOLDS.items():
+            if getattr(self, name, None):
+                raise InputError(f"--folds does not combine with {flag(name)}: {reason}. Leave one of them out.")
+        if getattr(self, "select", None) == "best":
+            raise InputError(f"--folds does not combine with --select best: {_NO_CHOICE}. Leave one of them out.")

@@ -1,1 +1,0 @@
-"""A job's labelled files, read for the task that they fit."""

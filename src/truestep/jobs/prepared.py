@@ -1,0 +1,146 @@
+"""From a job to its data and its model, which `finetune` and `compress` share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from truestep.core.errors import InputError
+from truestep.core.examples import Examples, Record, Schema, targets_of
+from truestep.core.messages import Note, show
+from truestep.data.digests import row_digests
+from truestep.data.splits import Splits, load_splits
+from truestep.jobs.job import Job
+from truestep.jobs.seen import RowDigests, inherited
+from truestep.jobs.settings import CompressSettings, FinetuneSettings
+from truestep.models.averaging import fit_averaging
+from truestep.models.embedded import EmbeddedTokens
+from truestep.models.loading import Loaded, Pretrained
+from truestep.parallel.join import join
+from truestep.serving.generated import with_text_scores
+from truestep.tasks.parts.encoder import refuse_idle
+from truestep.tasks.scores.texts import scoring_libraries
+from truestep.tasks.table import readers, task_for, task_named, trained_for
+from truestep.tasks.task import Task
+
+RowJob = Job[FinetuneSettings | CompressSettings]
+
+
+@dataclass(frozen=True)
+class Data:
+    """A job's tokenised sets. The first process makes them for all."""
+
+    schema: Schema
+    train: Examples
+    evals: dict[str, Examples]
+    test: Examples | None
+    unseen: Mapping[str | None, Examples] = field(default_factory=dict)  # As in `RunSpec`.
+    addendum: Callable[[dict[str, Any], Path], dict[str, Any]] | None = None  # Likewise.
+    metric: str | None = None  # The deciding one, where the data prescribes it.
+    shown: Sequence[Record] = ()  # The first evaluation set as text, for the report's mistakes.
+    digests: RowDigests | None = None  # A corpus has none.
+    notes: Sequence[Note] = ()
+
+
+class Prepared(NamedTuple):
+    task: Task
+    data: Data
+    loaded: Loaded
+
+
+def prepare(job: RowJob) -> Prepared:
+    """Read and tokenise the job's files, and load the model with the head that they need."""
+    data = join(job.given).on_main(lambda: encode_splits(job, read_splits(job)))
+    show(data.notes)
+    prepared = load_model_for(job, data)
+    show(prepared.loaded.notes)
+    return prepared
+
+
+def read_splits(job: RowJob) -> Splits:
+    return load_splits(job.given, readers(), job.given.seed, trained_for(job.pretrained), inherited(job.given))
+
+
+def encode_splits(job: RowJob, splits: Splits) -> Data:
+    task, notes = task_for(_fitted(job, splits), job.pretrained.tokenizer), []
+    encoder, shown, addendum = task.encoder, next(iter(splits.evals.values()), []), None
+    assert encoder and task.reader
+    evals: dict[str, Sequence[Record]] = dict(splits.evals)
+    if splits.is_held_out:
+        evals = {name: task.reader.scored_apart(shown, splits.train) for name in evals}
+    if task.head.encoder_decoder and (splits.evals or splits.test):
+        scoring_libraries()  # Their absence should not show only at the run's end.
+        addendum = partial(with_text_scores, splits.evals, splits.test, splits.unseen, str(join(job.given).device))
+
+    def encoded(records: Sequence[Record], name: str) -> Examples:
+        examples, _, own = encoder(records, name)
+        notes.extend(own)
+        return examples
+
+    return Data(
+        task.schema,
+        train=encoded(splits.train, "training data"),
+        evals={name: encoded(records, name) for name, records in evals.items()},
+        test=None if splits.test is None else encoded(splits.test, "test data"),
+        unseen={name: encoder.again(part.records) for name, part in splits.unseen.items()},
+        addendum=addendum,
+        metric=splits.metric,
+        shown=shown,
+        digests=RowDigests(splits.digests, row_digests(shown if splits.is_held_out else [])),
+        notes=job.migration.accepted(notes),
+    )
+
+
+def load_model_for(job: RowJob, data: Data) -> Prepared:
+    given, pretrained, schema = job.given, job.pretrained, data.schema
+    task, old = task_for(schema, pretrained.tokenizer), trained_for(pretrained)
+    if task.reference and not isinstance(given, FinetuneSettings):
+        raise InputError(
+            f"{given.job} cannot use the {task.name} loss, which measures how far a model has moved from its start. "
+            "Give it answers to learn: a file of chats, or --task chat --label COLUMN."
+        )
+    is_extended = old and old.labels and old.is_part_of(schema) and given.new_classes == "add"
+    added = len(schema.labels) - len(old.labels) if old and is_extended else 0
+    replacing = [] if added else _other_head(old, task)
+    # A rate that is the task's default holds for this run alone, and stays out of the saved config.
+    dropout = None if given.dropout == task.defaults.get("dropout") else given.dropout
+    loaded = pretrained.load(
+        task.head, task.head.output_names, seed=given.seed, dropout=dropout, renew_head=bool(replacing), added=added
+    )
+    if loaded.new and (bias := task.head.initial_bias(targets_of(data.train))) is not None:
+        loaded.start_outputs_at(bias)
+    if task.thresholds:  # A head that is kept keeps its thresholds, as it would in its bias.
+        task = task.given(task.thresholds.read(loaded.model.config), task.tokenizer)
+    notes = [*replacing, *loaded.notes, *task.head.set_up(loaded.model), *fit_averaging(loaded.model, task.head)]
+    embedded = EmbeddedTokens(loaded.model, pretrained.tokenizer)
+    for name, examples in [("the training data", data.train), *data.evals.items(), ("the test data", data.test)]:
+        if examples is not None:
+            embedded.check(examples, name)
+    return Prepared(task, data, replace(loaded, notes=notes))
+
+
+def columns_of(schema: Schema) -> dict[str, Any]:
+    """Give the settings that say how the rows were read."""
+    return {name: getattr(schema, name) for name in ("text", "label", "choices", "task", "windows")}
+
+
+def _fitted(job: RowJob, splits: Splits) -> Schema:
+    """Add to the schema what follows from the settings and the model, such as its lengths."""
+    given, pretrained, length = job.given, job.pretrained, job.given.max_length
+    task = task_for(replace(splits.schema, windows=given.windows, max_target_length=given.max_target_length))
+    refuse_idle(task.encoder, task.name, vars(given))
+    assert task.encoder
+    if length is None and given.teacher and task.divergence:
+        length = min(pretrained.max_length(None), Pretrained(given.teacher).max_length(None))
+    return job.migration.schema(task.encoder.fitted(pretrained, length, splits.train), pretrained.tokenizer)
+
+
+def _other_head(old: Schema | None, task: Task) -> list[Note]:
+    """Return a note if the model's head has outputs that mean something else, though their number may fit."""
+    if old is None or any(head.vocabulary or head.bare for head in (task.head, task_named(old.task).head)):
+        return []
+    if (old.task, old.labels) == (task.name, task.schema.labels) or old.task in task.head.keeps:
+        return []
+    labels = f" with labels {', '.join(old.labels[:4])}{'...' * (len(old.labels) > 4)}" if old.labels else ""
+    return [Note(f"Replacing the model's head, which was for {old.task}{labels}.")]

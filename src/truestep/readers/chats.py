@@ -1,0 +1,96 @@
+"""Reads conversations. A record's texts are the messages, its target their roles, its details the `Conversation`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from truestep.core.examples import Record, Schema
+from truestep.core.messages import say
+from truestep.readers.conversation import ASSISTANT
+from truestep.readers.formats import names
+from truestep.readers.formats.cells import Cells, name_key, quote
+from truestep.readers.layouts import chat_columns
+from truestep.readers.layouts.chat_columns import RESPONSES
+from truestep.readers.layouts.columns import Clues, find_choices, find_texts
+from truestep.readers.layouts.messages import conversation_in, conversation_of, is_message, prompt_in
+from truestep.readers.layouts.survey import Survey
+from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser, wrong_input
+
+
+class ChatReader(Reader):
+    """Where one column holds whole conversations, it is both the schema's text and its label."""
+
+    fixed_texts = False
+    writes = "turns"
+
+    def recognises(self, clues: Clues) -> bool:
+        prompt, response = chat_columns.find_columns(clues)
+        chat_columns.refuse_preferences(clues, response)
+        if not (prompt and response):
+            if clues.model_chats:
+                chat_columns.refuse_answers_as_classes(clues)
+            return False
+        answers = clues.survey[response]
+        if chat_columns.holds_conversations(clues.survey[prompt[0]]):
+            return prompt[0] == response or answers.key in RESPONSES
+        if answers.key not in RESPONSES or find_choices(clues):
+            return False
+        is_instruction = name_key(prompt[0]) == "instruction"
+        if not clues.asked.label and any(column.key in names.LABEL for column in clues.columns(())):
+            # Beside a `completion` or an `instruction`, true and false judge the answer. Elsewhere they are classes.
+            is_judged = answers.key == "completion" or is_instruction
+            return is_judged and not clues.asked.text and bool(chat_columns.verdict_columns(clues.survey))
+        # A question's answer or an input's output may also be a class or a number.
+        is_plainly_chat = is_instruction or answers.key not in ("answer", "output")
+        is_chat = is_plainly_chat or (answers.words > 1 and not answers.repeats)
+        if clues.model_chats and not is_chat:
+            if clues.asked.label:
+                chat_columns.refuse_answers_as_classes(clues)
+                return False
+            say(
+                f"{clues.survey.table.name}: the model learns to write {quote(response)}. "
+                "For classes, give --task classification."
+            )
+            is_chat = True
+        if is_chat and not (clues.asked.label or clues.known.task == self.schema.task or is_instruction):
+            chat_columns.refuse_classes_beside(clues, prompt, response)
+        return is_chat
+
+    def columns(self, clues: Clues) -> Schema:
+        prompt, response = chat_columns.find_columns(clues)
+        chat_columns.refuse_preferences(clues, response)
+        schema = Schema(self.schema.task, prompt or find_texts(clues), response if clues.labelled else None)
+        chat_columns.refuse_answer_as_prompt(clues, schema)
+        chat_columns.announce_other_columns(clues, schema)
+        return schema
+
+    def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
+        verdicts = chat_columns.verdict_columns(survey, self.schema)
+
+        def parse(cells: Cells) -> Record:
+            if chat_columns.is_marked_false(cells, verdicts):
+                raise LeftOut("marked as false")
+            conversation = conversation_in(self.schema, cells)._replace(file=survey.table.name)
+            has_label_column = self.schema.label not in (None, *self.schema.text)
+            asked = conversation.messages[: -1 if has_label_column else None]
+            if not any(message.text for message in asked if message.role != "system"):
+                return Record(())
+            answers = [message for message in conversation.messages if message.role == ASSISTANT]
+            if not any(answer.text.strip() for answer in answers):
+                return conversation.record()._replace(target=None)
+            if not any(answer.is_target and answer.text.strip() for answer in answers):
+                raise LeftOut('in which "weight" or "train" excludes every answer')
+            return conversation.record()
+
+        return parse
+
+    def inputs(self, cells: Cells) -> Record:
+        return prompt_in(self.schema, cells).record()
+
+    def is_one_input(self, value: Any) -> bool:
+        return isinstance(value, str | Mapping) or (isinstance(value, list) and bool(value) and is_message(value[0]))
+
+    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
+        for place, value in enumerate(inputs):
+            if not isinstance(value, str | list):
+                raise wrong_input(place, value, "a text or a list of messages")
+            yield conversation_of(value).record()._replace(place=f"input {place}")

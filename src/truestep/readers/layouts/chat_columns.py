@@ -1,0 +1,192 @@
+"""Which columns of a table make up a conversation, and which say something about it."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from truestep.core.errors import InputError
+from truestep.core.examples import Schema
+from truestep.core.messages import say
+from truestep.readers.conversation import ASSISTANT
+from truestep.readers.formats import names
+from truestep.readers.formats.cells import Cells, list_of, listing, name_key, quote, text_of
+from truestep.readers.layouts.columns import Clues, find_choices
+from truestep.readers.layouts.messages import (
+    SWITCHES,
+    SYSTEM,
+    THINKING,
+    TOOLS,
+    TRUTH,
+    holds_messages,
+    is_media,
+    messages_in,
+)
+from truestep.readers.layouts.survey import Column, Survey
+from truestep.readers.layouts.tool_calls import holds_tools
+
+# Of each, the first that a file has is taken.
+PROMPTS = ("instruction", "prompt", "question", "query", "user", "input")
+CONTEXTS = ("input", "context")
+RESPONSES = ("output", "response", "completion", "answer", "assistant")
+_SOLUTIONS = ("answer", "finalanswer", "correctanswer", "solution", "result", "output")
+VERDICTS = ("label", "ktotag", "verdict", "correct", "iscorrect", "correctness", "accepted", "desirable", "passed")
+_VERDICT = TRUTH | {"yes": True, "no": False}
+
+
+def find_columns(clues: Clues) -> tuple[tuple[str, ...], str | None]:
+    """The prompt's columns, if their names or their content tell, and the response's."""
+
+    def first(wanted: Sequence[str | None], but: Sequence[str | None]) -> tuple[str, ...]:
+        found = (clues.survey.table.find(name) for name in wanted if name)
+        return tuple(column for column in found if column and column not in but)[:1]
+
+    asked, survey = clues.asked, clues.survey
+    aside = {"history", *preference_columns(survey)}
+    prompt = asked.text or clues.known_columns(clues.known.text)
+    prompt = prompt or _conversation_column(survey, [name for name in survey.columns if name not in aside])
+    if not prompt and (prompt := first(PROMPTS, [asked.label, user_names(survey)])):
+        prompt += first(CONTEXTS, [asked.label, *prompt])
+    prompt = prompt or _conversation_column(survey, [name for name in survey.columns if name == asked.label])
+    prompt = prompt or _conversation_column(survey, [name for name in survey.columns if name in aside])
+    response = first([asked.label, clues.known.label, *RESPONSES], prompt)
+    if not response and prompt and holds_conversations(survey[prompt[0]]):
+        response = prompt
+    return prompt, next(iter(response), None)
+
+
+def holds_conversations(column: Column) -> bool:
+    return any(map(holds_messages, islice(column.values, 10)))
+
+
+def verdict_columns(survey: Survey, schema: Schema | None = None) -> list[str]:
+    """Those that say whether to learn each answer.
+
+    A `label` of 0 and 1 may as well be a class, until a `schema` says that it stands beside a chat or a `completion`.
+    """
+    read = () if schema is None else (*schema.text, *filter(None, [schema.label]))
+    is_judged = any(name_key(name) == "completion" or holds_conversations(survey[name]) for name in read)
+
+    def is_verdict(column: Column) -> bool:
+        values = {value.lower() for value in column.values}
+        allowed = {"true", "false"} if column.key == "label" and not is_judged else set(_VERDICT)
+        return (column.last_key in VERDICTS or column.key in SWITCHES) and bool(values) and values <= allowed
+
+    return [name for name, column in survey.columns.items() if name not in read and is_verdict(column)]
+
+
+def is_marked_false(cells: Cells, verdicts: Iterable[str]) -> bool:
+    return any(_VERDICT.get(text_of(cells[name]).lower()) is False for name in verdicts)
+
+
+def has_only_pairs(clues: Clues) -> bool:
+    """Whether the rows have preference pairs and no answer of their own, nor a label that says what to learn."""
+    pair, response = preference_columns(clues.survey), find_columns(clues)[1]
+    if not pair or clues.asked.label or any(column.key in names.LABEL for column in clues.columns(())):
+        return False
+    return response is None or response in pair or not ends_with_answer(clues.survey[response])
+
+
+def refuse_preferences(clues: Clues, response: str | None) -> None:
+    """Unless a model or an earlier file has settled that one side is the answer."""
+    if clues.labelled and has_only_pairs(clues) and not (response and response == clues.known.label):
+        raise InputError(
+            f'{clues.survey.table.name} holds preference pairs ("chosen" and "rejected"). To compare the two, give '
+            f"--task preference. To learn the chosen answers alone, give --task chat --label "
+            f"{preference_columns(clues.survey)[0]}."
+        )
+
+
+def refuse_answer_as_prompt(clues: Clues, schema: Schema) -> None:
+    """Where each side holds the whole dialogue as one text, the other side would pass for the prompt."""
+    others = {*preference_columns(clues.survey)} - {schema.label}
+    if schema.label and not clues.asked.text and others.intersection(schema.text):
+        raise InputError(
+            f"{clues.survey.table.name} has no prompt beside its preference pairs. "
+            'Give each row a "prompt", or write the chosen dialogue as a list of messages.'
+        )
+
+
+def refuse_classes_beside(clues: Clues, prompt: Sequence[str], response: str) -> None:
+    for column in clues.columns({*prompt, response}):
+        is_class = column.last_key in names.LIKELY_LABEL and column.repeats and len(column.values) > 1
+        if is_class and column.name not in verdict_columns(clues.survey):
+            raise InputError(
+                f"{clues.survey.table.name}: the model could learn to write {quote(response)} or to predict "
+                f"{quote(column.name)}. Say which with --task chat or --label {quote(column.name)}."
+            )
+
+
+def refuse_answers_as_classes(clues: Clues) -> None:
+    """For a model that writes: it could learn a question's answer as a text, as a class or as a value."""
+    answer = clues.named(_SOLUTIONS, clues.asked.text)
+    is_labelled = clues.asked.label not in (None, answer) or (not clues.asked.label and clues.named(names.LABEL))
+    if answer and not is_labelled and not find_choices(clues):
+        raise InputError(
+            f"{clues.survey.table.name}: this model could learn to write {quote(answer)}, or to predict it as a class "
+            f"or a value. Say which with --task chat --label {quote(answer)}, --task classification or "
+            "--task regression."
+        )
+
+
+def announce_other_columns(clues: Clues, schema: Schema) -> None:
+    """Say what each column beside the prompt and the response is read as, or that it is not."""
+    survey, unused = clues.survey, []
+    for column in clues.columns({*schema.text, *schema.choices, schema.label}):
+        if not set(column.values) - {"[]"} or is_media(column.name):
+            continue
+        if meaning := _meaning(column, survey, schema):
+            say(f"{survey.table.name}: {quote(column.name)} is read as {meaning}.")
+        elif schema.label:
+            unused.append(column.name)
+    if unused:
+        say(f"{survey.table.name}: not used: {listing(unused, 30)}.")
+    if (pair := preference_columns(survey)) and set(pair) <= set(unused):
+        say(f"{survey.table.name}: to learn from its preference pairs instead, give --task preference.")
+    # It is as often a judge's reasoning as the model's own.
+    if (reasoning := survey.table.find("reasoning")) in unused:
+        say(
+            f'{survey.table.name}: to learn {quote(reasoning or "")} before each answer, rename it "reasoning_content".'
+        )
+
+
+def _meaning(column: Column, survey: Survey, schema: Schema) -> str | None:
+    if column.key in SYSTEM:
+        return "the system message"
+    if column.key in TOOLS and any(map(holds_tools, column.values)):
+        return "the tools that the model may call"
+    if column.name == "history" and any(map(list_of, column.values)):
+        return None if not schema.text or holds_conversations(survey[schema.text[0]]) else "the earlier turns"
+    if schema.choices:  # Of two answers, it would not tell which it is about.
+        return None
+    if schema.label and column.key in THINKING and not set(column.values) <= set(TRUTH):
+        return "the reasoning of the last answer"
+    return "a verdict on the answer" if schema.label and column.name in verdict_columns(survey, schema) else None
+
+
+def _conversation_column(survey: Survey, candidates: Sequence[str]) -> tuple[str, ...]:
+    return next(((name,) for name in candidates if holds_conversations(survey[name])), ())
+
+
+def preference_columns(survey: Survey) -> list[str]:
+    """The chosen side's and then the rejected one's. Also as in `chosen_response` or `chosen.value`."""
+    sides = [
+        [name for name, column in survey.columns.items() if side in column.key and _is_answer(column, side)]
+        for side in names.SIDES
+    ]
+    return [name for side in sides for name in side] if all(sides) else []
+
+
+def _is_answer(column: Column, side: str) -> bool:
+    is_named = column.key.replace(side, "") in ("", "value", "content", "text", *RESPONSES)
+    return is_named and not {value.lower() for value in column.values} <= set(TRUTH)
+
+
+def ends_with_answer(column: Column) -> bool:
+    if not holds_conversations(column):
+        return bool(column.values)
+    return any(message.role == ASSISTANT for cell in islice(column.values, 10) for message in messages_in(cell)[-1:])
+
+
+def user_names(survey: Survey) -> str | None:
+    """A column "user" that tells who wrote, and not what: it has no sentences, and no "assistant" answers it."""
+    user = survey.table.find("user")
+    return user if user and survey[user].words < 3 and not survey.table.find("assistant") else None

@@ -1,0 +1,161 @@
+"""Reads a prompt with a better and a worse answer.
+
+A record's text is the prompt, its choices the chosen and the rejected answer, and its details the whole `Pair`.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from truestep.core.errors import InputError
+from truestep.core.examples import Record, Schema
+from truestep.core.messages import say
+from truestep.core.settings import Source
+from truestep.readers.chats import ChatReader
+from truestep.readers.conversation import ASSISTANT, Conversation, Message
+from truestep.readers.formats.cells import Cells, as_cell, listing, quote
+from truestep.readers.formats.tables import Table
+from truestep.readers.layouts import chat_columns
+from truestep.readers.layouts.columns import Clues, find_texts
+from truestep.readers.layouts.messages import conversation_of, is_message
+from truestep.readers.layouts.objects import with_whole_answers
+from truestep.readers.layouts.pairs import Pair, as_messages, asked_in, find_pair, find_prompt, side_in
+from truestep.readers.layouts.survey import Survey
+from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser, wrong_input
+
+CHOSEN = 0  # Every record's target: its first choice.
+
+
+class PairReader(Reader):
+    """The schema's choices are the two columns, and its label the first of them. Its text may be no column at all."""
+
+    takes_choices = True
+    fixed_texts = False
+
+    def open(self, source: Source, encoding: str | None, expect: Collection[str]) -> Table:
+        table = super().open(source, encoding, expect)
+        return with_whole_answers(table, expect, is_written=False) or table
+
+    def recognises(self, clues: Clues) -> bool:
+        """Take the rows if the model was trained for this task, and they have its pairs."""
+        is_free = not (clues.asked.label or clues.asked.choices)
+        return clues.known.task == self.schema.task and is_free and bool(find_pair(clues))
+
+    def columns(self, clues: Clues) -> Schema:
+        table, pair = clues.survey.table, find_pair(clues)
+        if len(set(pair)) != 2 or len(pair) != 2:
+            raise InputError(
+                f'{table.name}: the {self.schema.task} task needs a "chosen" and a "rejected" answer, and the '
+                f"columns are {listing(table.columns)}. Name the two with --choices CHOSEN REJECTED, or give another "
+                "--task."
+            )
+        if clues.asked.label not in (None, pair[0]):
+            raise InputError(
+                f"--label has no effect: {quote(pair[0])} is the better answer in every row. Leave it out, and name "
+                "other columns with --choices CHOSEN REJECTED."
+            )
+        schema = Schema(self.schema.task, find_prompt(clues, pair), pair[0], pair)
+        if not set(schema.text).isdisjoint(pair):
+            raise InputError(f"{table.name}: a column cannot be both the prompt and an answer. Leave out --text.")
+        if not schema.text:
+            say(f"{table.name}: no column is the prompt, so it is what both sides begin with. --text names one.")
+        chat_columns.announce_other_columns(clues, schema)
+        return schema
+
+    def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
+        def parse(cells: Cells) -> Record:
+            pair = self.pair_in(cells)
+            pair = pair._replace(chosen=pair.chosen._replace(file=survey.table.name))
+            answers = (joined_text(pair.answers[0]), joined_text(pair.answers[1]))
+            prompt = joined_text(pair.prompt.messages)
+            self._check(pair, answers)
+            # Pairs that share a prompt often share an answer too, so they stay on one side of a hold-out.
+            return Record((prompt,) if prompt else (), CHOSEN, answers, details=pair, group=prompt or None)
+
+        return parse
+
+    def pair_in(self, cells: Cells) -> Pair:
+        return Pair.of(*(side_in(self.schema, cells, name) for name in self.schema.choices))
+
+    def _check(self, pair: Pair, answers: Sequence[str]) -> None:
+        if pair.answers[0] == pair.answers[1] and all(answers):
+            raise LeftOut("with the same answer twice")
+        if pair.is_bare and all(answers):
+            return
+        if not all(any(message.is_target and message.text.strip() for message in side) for side in pair.answers):
+            raise LeftOut("that lack an answer")
+        if any(side[0].role != ASSISTANT for side in pair.answers):
+            raise LeftOut("whose answers follow different prompts")
+        if not any(message.text.strip() for message in pair.prompt.messages if message.role != "system"):
+            raise LeftOut("with no prompt")
+
+
+class PreferenceReader(PairReader, ChatReader):
+    """Reads pairs to train and to score, and prompts alone to predict."""
+
+    def recognises(self, clues: Clues) -> bool:
+        return super().recognises(clues) or (not clues.asked.choices and chat_columns.has_only_pairs(clues))
+
+    def columns(self, clues: Clues) -> Schema:
+        if clues.labelled:
+            return super().columns(clues)
+        pair = find_pair(clues)
+        prompt = find_prompt(clues, pair) if pair else chat_columns.find_columns(clues)[0] or find_texts(clues)
+        schema = Schema(self.schema.task, prompt, choices=pair)
+        chat_columns.announce_other_columns(clues, schema)
+        return schema
+
+    def pair_in(self, cells: Cells) -> Pair:
+        pair = super().pair_in(cells)
+        return pair.parted() if pair.is_bare and pair.answers[0] != pair.answers[1] else pair
+
+    def inputs(self, cells: Cells) -> Record:
+        # Whole conversations may hold earlier turns that the prompt's own column lacks.
+        is_answered = bool(self.schema.choices) and all(cells[name] for name in self.schema.choices)
+        prompt = self.pair_in(cells).prompt if is_answered or not self.schema.text else asked_in(self.schema, cells)
+        return prompt.record() if prompt.messages else Record(())
+
+
+class RewardReader(PairReader):
+    def columns(self, clues: Clues) -> Schema:
+        """To predict, the choices are the columns with answers to score: a pair, one, or any that are named."""
+        if clues.labelled:
+            return super().columns(clues)
+        table, (asked, response) = clues.survey.table, chat_columns.find_columns(clues)
+        answers = (clues.asked.label,) if clues.asked.label else find_pair(clues) or tuple(filter(None, [response]))
+        if not answers and asked and clues.known.text:
+            raise InputError(
+                f"{table.name} has prompts and no answers to score (its columns: {listing(table.columns)}). "
+                "Name the answers' columns with --choices."
+            )
+        answers = answers or find_texts(clues)
+        prompt = tuple(name for name in find_prompt(clues, answers) if name not in answers)
+        schema = Schema(self.schema.task, prompt, choices=answers)
+        chat_columns.announce_other_columns(clues, schema)
+        return schema
+
+    def inputs(self, cells: Cells) -> Record:
+        return _to_score({name: side_in(self.schema, cells, name) for name in self.schema.choices})
+
+    def is_one_input(self, value: Any) -> bool:
+        if isinstance(value, tuple):
+            return len(value) == 2 and isinstance(value[1], str)
+        return isinstance(value, str | Mapping) or (isinstance(value, list) and bool(value) and is_message(value[0]))
+
+    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
+        for place, value in enumerate(inputs):
+            if isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[1], str):
+                row = as_cell(dict(zip(("prompt", "answer"), value, strict=True)))
+                side = side_in(Schema(self.schema.task, ("prompt",), choices=("answer",)), row, "answer")
+            elif isinstance(value, str) or (isinstance(value, list) and value and is_message(value[0])):
+                side = conversation_of(as_messages(value))
+            else:
+                raise wrong_input(place, value, "a prompt with an answer, a list of messages or a text")
+            yield _to_score({"answer": side})._replace(place=f"input {place}")
+
+
+def joined_text(messages: Iterable[Message]) -> str:
+    return "\n\n".join(message.text for message in messages if message.text.strip())
+
+
+def _to_score(sides: dict[str, Conversation]) -> Record:
+    return Record(tuple(joined_text(side.messages) for side in sides.values()), details=sides)

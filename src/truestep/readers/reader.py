@@ -1,0 +1,111 @@
+"""The part of a task that recognises a table and parses its rows."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from truestep.core.errors import InputError
+from truestep.core.examples import Part, Record, Schema
+from truestep.core.settings import Source
+from truestep.readers.formats.cells import Cells
+from truestep.readers.formats.tables import Table, open_table
+from truestep.readers.layouts import labels
+from truestep.readers.layouts.columns import Clues, find_texts_and_label
+from truestep.readers.layouts.exports import refuse_extractive_questions
+from truestep.readers.layouts.rows import label_in, label_values, texts_in
+from truestep.readers.layouts.survey import Survey
+from truestep.readers.layouts.unread import unread_sentences
+
+IndexOf = Callable[[str], int]
+RowParser = Callable[[Cells], Record]
+
+
+class LeftOut(Exception):
+    """Raised by a parser for a row that is not to be used. The message is the reason, as in "marked as false"."""
+
+
+class Reader(Part):
+    """Reads a text or a pair, and one label cell, from each row. Other layouts override what differs."""
+
+    takes_choices: ClassVar[bool] = False
+    fixed_texts: ClassVar[bool] = True  # Whether it reads the columns that its schema names, and as many in every file.
+    writes: ClassVar[Literal["turns", "targets"] | None] = None  # What the labels are, if the model writes them.
+    fewest_classes: ClassVar[int] = 0  # In a training file.
+
+    def open(self, source: Source, encoding: str | None, expect: Collection[str]) -> Table:
+        """Open a source for which this task is given, and not inferred."""
+        return open_table(source, encoding=encoding, expect=expect)
+
+    def recognises(self, clues: Clues) -> bool:
+        """Tell whether to take a table for this task when none is given."""
+        return False
+
+    def columns(self, clues: Clues) -> Schema:
+        """Find the table's columns. The label is None if there is none, or none is wanted."""
+        if clues.labelled and not clues.asked.label and not clues.known_columns(filter(None, [clues.known.label])):
+            refuse_extractive_questions(clues.survey)
+        return Schema(self.schema.task, *find_texts_and_label(clues))
+
+    def unread(self, survey: Survey) -> list[str]:
+        """List the columns of sentences that --text could add to the input, and inference has passed over."""
+        return unread_sentences(survey, self.schema) if self.schema.text else []
+
+    def class_names(self, survey: Survey) -> Collection[str]:
+        """List the classes that occur in the table."""
+        return ()
+
+    def markers(self, names: Collection[str], known: Sequence[str]) -> set[str]:
+        """Pick out the names that stand for a missing label, such as #N/A."""
+        return labels.markers(names, known)
+
+    def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
+        """Make the function from a row's cells to its record.
+
+        A row without a label gets the target None. An `InputError` need not name the row: the caller adds that.
+        """
+        read = self.label_reader(label_values(survey, self.schema), index_of)
+
+        def parse(cells: Cells) -> Record:
+            label = label_in(cells, self.schema)
+            return Record(texts_in(cells, self.schema), read(label) if label else None)
+
+        return parse
+
+    def label_reader(self, values: Collection[str], index_of: IndexOf) -> Callable[[str], Any]:
+        """Make the function from a label cell to its target. `values` are all the cells of that column."""
+        return index_of
+
+    def inputs(self, cells: Cells) -> Record:
+        """Read a row without its target."""
+        return Record(texts_in(cells, self.schema))
+
+    def classes(self, record: Record) -> Sequence[int]:
+        """List the classes that a record counts towards. The hold-out leaves some of each for training."""
+        return ()
+
+    def scored_apart(self, records: Sequence[Record], others: Sequence[Record]) -> Sequence[Record]:
+        """Prepare some of a file's rows to be scored without the `others`, as they would be scored among them."""
+        return records
+
+    def shown_target(self, record: Record) -> Any:
+        """Give the target as `inspect` prints it."""
+        return record.target
+
+    def is_one_input(self, value: Any) -> bool:
+        """Tell whether `Predictor.predict` was given one input, and not a list of them."""
+        for name in (*self.schema.text, "text") if isinstance(value, Mapping) else ():
+            if isinstance(value.get(name), list | tuple):
+                raise InputError(f'a dict is one row, and "{name}" holds a list. Give a list of texts or of dicts.')
+        return isinstance(value, str | Mapping)
+
+    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
+        """Read the inputs that Python code gives without column names."""
+        expected = (len(self.schema.text),) if self.schema.text else (1, 2)
+        for place, value in enumerate(inputs):
+            texts = tuple(value) if isinstance(value, list | tuple) else (value,)
+            if len(texts) not in expected or not all(isinstance(text, str) for text in texts):
+                raise wrong_input(place, value, "a pair of texts" if expected == (2,) else "a text")
+            yield Record(texts)
+
+
+def wrong_input(place: int, value: Any, wanted: str) -> InputError:
+    return InputError(f"input {place} is {value!r:.60}, and this model takes {wanted}.")

@@ -1,0 +1,84 @@
+"""The parts of a task that judge a model's outputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truestep.core.examples import Example, Part, Record, Schema
+from truestep.tasks.parts.loss import Scores
+
+Resampler = Callable[[NDArray[np.integer]], dict[str, float]]
+
+
+class Outcome(NamedTuple):
+    """The model's answer for one example, with the right one."""
+
+    scores: Scores  # Its rows of logits: one, or one for each choice or position read.
+    target: Any
+
+
+class Review(NamedTuple):
+    """A labelled row beside the model's answer, for someone who looks for wrong labels."""
+
+    doubt: float  # The higher, the less the model believes the label.
+    columns: dict[str, Any]
+
+
+class Scorer(Part):
+    # Of the metrics beside "loss". The first picks the best model unless --metric says otherwise.
+    names: tuple[str, ...]
+    row_shares: ClassVar[tuple[str, ...]] = ("accuracy",)  # The metrics that are a share of the rows.
+    # Sets an outcome beside its row's label, for --mistakes. None where there is nothing to compare.
+    review: Callable[[Any, Record], Review] | None = None
+
+    def examples(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Drop from many examples the sequences that need to run only once for all of them."""
+        return examples
+
+    def outcome(self, scores: Scores, target: Any) -> Any:
+        """Pick what evaluation keeps of an example, and the methods below get. A task with many outputs keeps less."""
+        return Outcome(scores, target)
+
+    def resampler(self, outcomes: Sequence[Any]) -> Resampler:
+        """Make the function from rows, which may repeat, to their metrics. An interval calls it hundreds of times."""
+        raise NotImplementedError
+
+    def metrics(self, outcomes: Sequence[Any], loss: float) -> dict[str, float]:
+        return self.resampler(outcomes)(np.arange(len(outcomes)))
+
+    def analysis(self, outcomes: Sequence[Any]) -> dict[str, Any]:
+        """Compute any of `classes`, `confusion`, `baseline`, `points`, `mistakes`, `coverage` and `calibration`."""
+        return {}
+
+    def shortcoming(self, outcomes: Sequence[Any]) -> str | None:
+        """Return a warning if the outcomes show that the model has learnt little or nothing."""
+        return None
+
+    def texts(self, record: Record) -> dict[str, str]:
+        """Name a row's texts for --mistakes. The file's own names might be those of the other columns."""
+        return {f"text_{place}" if place > 1 else "text": text for place, text in enumerate(record.texts, 1)}
+
+
+class Thresholds(Part):
+    """Finds a schema's `cuts`, and keeps them in config.json, which goes with a model through every export."""
+
+    KEY = "logit_thresholds"
+
+    def tuned(self, scores: Sequence[Scores], targets: Sequence[Any], metric: str) -> NDArray[Any] | None:
+        """Find the cuts that are best for `metric` on these examples. None if none beats the present ones."""
+        raise NotImplementedError
+
+    def read(self, config: Any) -> Schema:
+        """Return the schema with the cuts that a model with its labels was saved with."""
+        saved, labels = getattr(config, self.KEY, None) or {}, self.schema.labels
+        fits = saved and saved.keys() <= set(labels)
+        return replace(self.schema, cuts=tuple(saved.get(name, 0.0) for name in labels) if fits else ())
+
+    @classmethod
+    def write(cls, config: Any, schema: Schema) -> None:
+        vars(config).pop(cls.KEY, None)
+        if schema.cuts:
+            setattr(config, cls.KEY, dict(zip(schema.labels, schema.cuts, strict=True)))
