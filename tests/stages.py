@@ -27,3 +27,7 @@ def encode(records, schema, tokenizer, name=None):
     examples, _, notes = task_for(schema, tokenizer).encoder(records, name)
     show(notes)
     return examples
+
+
+def unplaced(records):
+    return [record._replace(place=None) for record in records]

@@ -101,7 +101,8 @@ def test_bad_input_ends_with_status_2_and_one_line(arguments, message, finetune,
     shutil.copytree(saved_model(), "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     shutil.copytree(saved_model(), "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(tiny.model().state_dict(), "pickled/pytorch_model.bin")
-    status, shown, errors = command(*finetune, "--out", "run", *arguments.split())
+    start = finetune[:-2] if arguments.startswith("--train") else finetune
+    status, shown, errors = command(*start, "--out", "run", *arguments.split())
     assert (status, shown) == (2, "")
     assert errors.splitlines()[-1].startswith("error: ")
     assert message in errors.splitlines()[-1]

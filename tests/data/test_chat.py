@@ -2,7 +2,7 @@ import json
 
 import pytest
 import tiny_text
-from stages import read_first, read_like
+from stages import encode, read_first, read_like
 from tiny_text import CHATML, INST, REWRITING
 
 from truestep.core.errors import InputError

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import tiny
-from stages import read_first, read_like, read_unlabelled
+from stages import read_first, read_like, read_unlabelled, unplaced
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
@@ -234,9 +234,9 @@ KEYED = [{"label": "A", "text": "red"}, {"label": "B", "text": "blue"}]
 def test_multiple_choice_layouts(row):
     reading = read([row])
     assert reading.schema.task == "multiple-choice"
-    assert reading.records == [Record(("why",), 1, ("red", "blue"))]
+    assert reading.records == [Record(("why",), 1, ("red", "blue"), place="row 1")]
     _, rows = read_unlabelled([row], reading.schema, NO_FLAGS)
-    assert [record for _, record in rows] == [Record(("why",), None, ("red", "blue"))]
+    assert [record for _, record in rows] == [Record(("why",), None, ("red", "blue"), place="row 1")]
 
 
 def test_choices_that_are_numbers_are_named_one_way_throughout():
@@ -285,8 +285,11 @@ SAVED = Schema("classification", ("body",), "team", labels=("refund", "billing")
 
 def test_evaluation_reads_by_the_saved_schema_and_flags_override():
     rows = table(2, text=OTHER_PROSE, Body=PROSE, label=["billing"], team=["Billing", "refund"])
-    assert read_like(rows, SAVED, NO_FLAGS).records == [Record((PROSE.format(0),), 1), Record((PROSE.format(1),), 0)]
-    assert read_like(rows, SAVED, ColumnSettings(text="text", label="label")).records[1] == Record(
+    assert unplaced(read_like(rows, SAVED, NO_FLAGS).records) == [
+        Record((PROSE.format(0),), 1),
+        Record((PROSE.format(1),), 0),
+    ]
+    assert unplaced(read_like(rows, SAVED, ColumnSettings(text="text", label="label")).records)[1] == Record(
         (OTHER_PROSE.format(1),),
         1,
         (),
@@ -312,7 +315,7 @@ def test_a_label_of_one_class_is_found_by_the_models_names():
 def test_a_saved_position_is_not_trusted_in_another_layout(tmp_path):
     (tmp_path / "a.tsv").write_text("".join(f"{at % 2}\t{PROSE.format(at)}\n" for at in range(9)))
     saved = Schema("classification", ("column1",), "column2", labels=("0", "1"))
-    assert read_like(tmp_path / "a.tsv", saved, NO_FLAGS).records[1] == Record((PROSE.format(1),), 1)
+    assert read_like(tmp_path / "a.tsv", saved, NO_FLAGS).records[1] == Record((PROSE.format(1),), 1, place="line 2")
 
 
 def test_prediction_gets_every_row():

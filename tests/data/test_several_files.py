@@ -4,7 +4,7 @@ import pandas as pd
 import plain
 import pytest
 import yaml
-from stages import load_splits
+from stages import load_splits, unplaced
 
 import truestep
 from truestep.cli.main import parser_for
@@ -15,7 +15,7 @@ ROWS = sorted(plain.rows(24), key=lambda row: row["label"])
 
 def read(train):
     splits = load_splits(DataSettings(train=train, holdout=0), seed=0)
-    return splits.schema, splits.train
+    return splits.schema, unplaced(splits.train)
 
 
 def test_a_file_for_each_class_reads_as_one_whatever_its_format_and_spelling(tmp_path):
@@ -59,9 +59,9 @@ def test_the_command_takes_several_and_resumes_with_them(tmp_path, command, save
     assert json.loads((tmp_path / "run" / "result.json").read_text())["examples"] == {"train": 24}
 
 
-def test_a_repeated_flag_overrides_as_it_did_and_says_so(capsys):
-    assert parser_for("finetune").parse_args(["--train", "a.csv", "--train", "b.csv"]).train == ["b.csv"]
-    assert "the last counts" in capsys.readouterr().err
+def test_a_repeated_flag_is_refused():
+    with pytest.raises(truestep.InputError, match="--train is given twice"):
+        parser_for("finetune").parse_args(["--train", "a.csv", "--train", "b.csv"])
 
 
 def test_one_file_is_saved_as_a_path_and_not_as_a_list():

@@ -7,12 +7,13 @@ import sys
 from collections import Counter
 
 import pytest
-from stages import load_splits
+from stages import load_splits, unplaced
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.data.holdout import hold_out
 from truestep.data.settings import DataSettings
+from truestep.tasks.table import TaskColumns
 
 
 def rows(labels, start=0):
@@ -84,11 +85,11 @@ def test_several_evaluation_files_and_a_test(tmp_path, capsys):
     paths[0].write_text("text,label\nThis is text 0,B\nnew,a\n")
     paths[1].write_text("kind\tsentence\na\tnew\n")
     splits = load(rows("ab"), eval=paths, test=rows("b", start=5))
-    assert splits.evals == {
+    assert {name: unplaced(records) for name, records in splits.evals.items()} == {
         "dev_set": [Record(("This is text 0",), 1), Record(("new",), 0)],
         "dev_set_2": [Record(("new",), 0)],
     }
-    assert splits.test == [Record(("this is text 5",), 1)]
+    assert unplaced(splits.test) == [Record(("this is text 5",), 1)]
     assert "Dev set.csv: 1 of 2 texts also in the training file" in capsys.readouterr().err
 
 
@@ -104,12 +105,16 @@ def test_several_evaluation_files_and_a_test(tmp_path, capsys):
         ({"train": rows("ab"), "eval": rows("01")}, 'label "0" is not one of'),
         ({"train": rows("ab"), "test": [{"index": 0, "text": "a text"}]}, "truestep predict"),
         ({"train": rows("ab"), "test": rows(["", ""])}, "truestep predict"),
-        ({"train": rows("ab"), "task": "regression", "choices": ["a", "b"]}, "--choices has no effect"),
     ],
 )
 def test_refusals(settings, message):
     with pytest.raises(InputError, match=message):
         load(**settings)
+
+
+def test_choices_are_refused_for_a_task_without_any():
+    with pytest.raises(InputError, match="--choices has no effect"):
+        TaskColumns(task="regression", choices=["a", "b"])
 
 
 @pytest.mark.parametrize(
@@ -141,6 +146,6 @@ def test_glue_reads_both_of_mnlis_dev_files(tmp_path):
         lines = (f'0\tfiction\t"Open {name}\tsecond text\tz\t{gold}\n' for gold in golds)
         (tmp_path / f"{name}.tsv").write_text(header + "".join(lines))
     splits = load_splits(DataSettings(glue="mnli", data=tmp_path), 0)
-    assert splits.train[2] == Record(('"Open train', "second text"), 2)
+    assert splits.train[2] == Record(('"Open train', "second text"), 2, place="line 4")
     targets = {name: [record.target for record in records] for name, records in splits.evals.items()}
     assert list(targets.items()) == [("matched", [1]), ("mismatched", [2, 0])]

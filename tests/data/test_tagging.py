@@ -14,6 +14,7 @@ from tokenizers import Regex, pre_tokenizers
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
+from truestep.core.messages import show
 from truestep.readers.layouts.words import find_words
 from truestep.readers.settings import ColumnSettings
 from truestep.tasks.table import task_for
@@ -167,7 +168,7 @@ def test_a_saved_byte_level_tokenizer_gives_our_tokens(tmp_path, kind, model, ca
 
     task = task_for(schema, byte_level(kind))
     trained_on = ours(task.tokenizer)
-    task.head.set_up(None)
+    show(task.head.set_up(None))
     task.tokenizer.save_pretrained(tmp_path)
     tiny.config(model).save_pretrained(tmp_path)
     stock = transformers.AutoTokenizer.from_pretrained(tmp_path)

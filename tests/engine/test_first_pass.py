@@ -36,7 +36,7 @@ class Variance:
         self.seen.append(outputs.logits)
         return outputs.logits
 
-    def given(self, gathered):
+    def second_pass(self, gathered):
         return Variance(self.seen, torch.cat(gathered).mean(0), self.fail_above)
 
     def sums(self, outputs, batch):

@@ -14,9 +14,8 @@ from on_gpu import rows, train
 import truestep
 from truestep.core.examples import Example, Tokens
 from truestep.core.keys import derive
-from truestep.engine.executors import recording
+from truestep.engine.executors import fast_path, recording
 from truestep.engine.executors.captured import CapturedPasses
-from truestep.engine.executors.fast_path import fast_path
 from truestep.engine.executors.pool import GraphPool
 from truestep.engine.recovery import Recovery
 from truestep.engine.step import Updater

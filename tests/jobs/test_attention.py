@@ -17,7 +17,7 @@ from truestep.core.errors import InputError, RunError
 from truestep.jobs import shrink
 from truestep.jobs.settings import CompressSettings
 from truestep.models.compressed import WEIGHTS
-from truestep.serving.bench import bench
+from truestep.serving.bench import _measure, bench
 from truestep.serving.export import export
 from truestep.serving.settings import BenchSettings
 
@@ -92,11 +92,9 @@ def test_a_decoder_becomes_a_stock_model_with_a_smaller_cache(tmp_path, monkeypa
     assert (sides["dense"]["attention"], sides["compressed"]["attention"]) == ("gqa3", "mqa-window9")
     assert "library_name: transformers" in (result.model / "README.md").read_text()
 
-    monkeypatch.setattr(bench, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(bench, "_LEAST_CALLS", 1)
-    rows = [
-        bench._measure(str(one), BenchSettings(batch_size=2, length=32)) for one in (settings["model"], result.model)
-    ]
+    monkeypatch.setattr("truestep.serving.bench._LEAST_SECONDS", 0)
+    monkeypatch.setattr("truestep.serving.bench._LEAST_CALLS", 1)
+    rows = [_measure(str(one), BenchSettings(batch_size=2, length=32)) for one in (settings["model"], result.model)]
     per_head = 2 * 2 * 4 * 4  # Keys and values, blocks, width, bytes.
     assert [row["cache_bytes_per_token"] for row in rows] == [3 * per_head, per_head * 8 / 32]
     assert all(row["ms_per_token"] > 0 for row in rows)
@@ -226,7 +224,7 @@ def test_one_sweep_compares_the_kinds(encoder, command, tmp_path):
     [({}, 0.25), ({"kv_heads": 1}, None), ({"attention_window": 8}, None), ({"kv_heads": 1, "keep": 0.5}, 0.5)],
 )
 def test_nothing_is_factorized_beside_a_conversion_unless_keep_is_given(encoder, given, kept):
-    assert CompressSettings.parse(encoder | given).resolved().keep == kept
+    assert CompressSettings.parse(encoder | given).completed().keep == kept
 
 
 @pytest.mark.parametrize(

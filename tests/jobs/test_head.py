@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 import truestep
 from truestep.core.errors import InputError
+from truestep.models.averaging import AVERAGING as AVERAGING_BLOCK
 from truestep.models.averaging import averaging_block
 from truestep.models.transforms import transform
 from truestep.training import probe
@@ -88,7 +89,7 @@ def test_the_block_gives_the_normalised_mean_of_the_real_tokens(kind):
     mask = inputs.attention_mask[..., None]
     mean = (model.base_model(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)
     assert averaging_block(model) is None
-    transform(model, AVERAGING)
+    transform(model, AVERAGING_BLOCK)
     first = model.base_model(**inputs).last_hidden_state[:, 0]
     torch.testing.assert_close(first, F.layer_norm(mean, mean.shape[1:]), atol=0.1, rtol=0)
 

@@ -15,8 +15,7 @@ import torch
 import truestep
 from truestep.runs import checkpoints
 from truestep.runs.folder import RunFolder
-from truestep.runs.migrate import REVISION
-from truestep.runs.settings import RunSettings
+from truestep.runs.migrate import Migration
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
@@ -253,20 +252,19 @@ def test_a_resume_knows_the_model_and_the_teacher_by_their_content(settings, com
 
 def test_a_run_of_the_first_release_says_that_files_may_be_read_differently(tmp_path, monkeypatch, command):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path / "stored"))
-    assert RunFolder("stopped").revision(RunSettings(resume=True)) == 0
-    assert RunFolder("stopped").revision(RunSettings(overwrite=True)) == REVISION
+    assert Migration.of("stopped", resume=True).announcement
     Path("other.csv").write_text("".join(Path("train.csv").read_text().splitlines(keepends=True)[:-1]))
     resume = ("finetune", "--out", "stopped", "--resume", "--stop-after", 4)
     status, _, errors = command(*resume, "--train", "other.csv")
     assert (status, "may read the file differently. `truestep inspect" in errors) == (2, True)
     assert command(*resume, "--config", "stopped/config.yaml", "--model", Path("base").resolve())[0] == 0
-    assert RunFolder("stopped").revision(RunSettings(resume=True)) == 0
+    assert Migration.of("stopped", resume=True).announcement
 
 
 def test_a_resume_writes_a_lost_model_again_or_says_why_not(settings):
     out, watch, settings = settings["out"], At(), settings | {"steps": 2, "resume": True}
     truestep.finetune(**settings)
-    assert RunFolder(out).revision(RunSettings(resume=True)) == REVISION
+    assert not Migration.of(out, resume=True).announcement
     weights = (out / "model/model.safetensors").read_bytes()
     (out / "model/model.safetensors").unlink()
     with pytest.raises(truestep.InputError, match=r"model\.safetensors is gone. Put it back, or move"):

@@ -80,5 +80,5 @@ def test_derived_values_follow_a_new_rank_and_given_ones_stay(first, rank, expec
 
 def test_in_a_config_of_the_first_release_the_usual_alpha_counts_as_derived():
     stored = Path(__file__).parents[1] / "stored/format-1-stopped/lora-bf16/config.yaml"
-    found = FinetuneSettings.gather({"lora_rank": 8}, stored).resolved()
+    found = FinetuneSettings.gather({"lora_rank": 8}, stored).completed()
     assert (found.lora_alpha, found.lr) == (16, 0.3)

@@ -12,7 +12,7 @@ from truestep.lowrank.allocation import allocate
 from truestep.lowrank.calibration import calibrate
 from truestep.lowrank.decomposition import decompose
 from truestep.lowrank.factorize import factorize
-from truestep.lowrank.orthogonality import orthogonality_penalty
+from truestep.lowrank.layer import orthogonality_penalty
 
 KINDS = ["svd", "whitened", "two-sided"]
 

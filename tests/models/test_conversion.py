@@ -16,6 +16,7 @@ from truestep.models.conversion.projections import key_freedom
 from truestep.models.conversion.window import own_window, window_for
 from truestep.models.packed import grouped
 from truestep.models.packed.band import Pattern
+from truestep.models.transforms import transform
 
 IDS = torch.randint(5, 100, (3, 60), generator=torch.Generator().manual_seed(0))
 
@@ -149,7 +150,7 @@ def test_heads_that_cannot_be_shared_are_refused_with_the_choices(kind, count, r
 def test_a_window_is_a_mask_over_the_stock_model(kind, changes, is_stock):
     stock = six_heads(kind, **changes)
     model = copy.deepcopy(stock)
-    window_for(model, 4)()
+    transform(model, window_for(model, 4))
     assert (own_window(model) is None) == is_stock
     lengths = torch.tensor([60, 53, 9])
     found = model(IDS, attention_mask=(torch.arange(60) < lengths[:, None]).long()).logits
@@ -161,7 +162,7 @@ def test_a_window_is_a_mask_over_the_stock_model(kind, changes, is_stock):
 def test_a_window_as_long_as_the_input_changes_nothing_and_narrower_ones_stay(kind):
     model = six_heads(kind)
     expected = model(IDS).logits
-    window_for(model, IDS.shape[1])()
+    transform(model, window_for(model, IDS.shape[1]))
     torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=0)
 
 
@@ -169,7 +170,7 @@ def test_a_window_as_long_as_the_input_changes_nothing_and_narrower_ones_stay(ki
 def test_generating_with_a_window_reads_a_cache_that_it_bounds(kind):
     stock = six_heads(kind, eos_token_id=None)
     model = copy.deepcopy(stock)
-    window_for(model, 4)()
+    transform(model, window_for(model, 4))
     mask = torch.tensor([[1] * 9, [0] * 3 + [1] * 6])
     options = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
     output = model.generate(IDS[:2, :9], attention_mask=mask, **options)
@@ -183,7 +184,7 @@ def test_a_window_is_never_dropped_silently():
     with pytest.raises(InputError, match=r"mpnet .* It converts BERT"):
         window_for(six_heads("mpnet"), 4)
     model = six_heads("bert")
-    window_for(model, 4)()
+    transform(model, window_for(model, 4))
     model.set_attn_implementation("eager")
     with pytest.raises(InputError, match="would ignore this model's window"):
         model(IDS)
@@ -218,7 +219,7 @@ def test_the_work_grows_with_the_length_and_not_with_its_square(kind, monkeypatc
         return (q @ k.mT * scale + (0 if bias is None else bias)).softmax(-1) @ v
 
     model = six_heads(kind, max_position_embeddings=1024)
-    window_for(model, 8)()
+    transform(model, window_for(model, 8))
     monkeypatch.setattr(F, "scaled_dot_product_attention", plain)
     counts = []
     for length in (256, 1024):

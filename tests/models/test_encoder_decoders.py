@@ -8,7 +8,6 @@ from stages import encode
 
 from truestep.core.examples import Record, Schema
 from truestep.core.forward import Request
-from truestep.engine.example_loss import ExampleLoss
 from truestep.models.choose import choose_runner, draws_own_masks
 
 ROWS = tiny_pairs.rows()
@@ -59,7 +58,9 @@ def test_the_gradient_is_the_stock_one(kind, changes, way):
     runner = runner_for(model)
     runner.alone_on_cpu = True
     assert (runner.name, runner.chunks_vocabulary) == (way, True)
-    assert ExampleLoss(runner, None).token_table() is None  # The target's ids may belong to another table.
+    assert runner.word_tables() != [
+        runner.embeddings
+    ]  # The target's ids may belong to another table, so none is shortened.
     assert error(our_gradient(runner, size=2), gradient(model, [tiny_pairs.stock_loss(model, ROWS)])) < 1e-4
 
 

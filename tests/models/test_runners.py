@@ -11,11 +11,9 @@ import transformers
 
 from truestep.core.examples import Example, Tokens
 from truestep.core.forward import Request
-from truestep.models import onednn as matmul
-from truestep.models import vocabulary
+from truestep.models import onednn, vocabulary
 from truestep.models.call import calling
 from truestep.models.choose import choose_runner
-from truestep.models.onednn import linear
 from truestep.models.packed import attention, fused
 from truestep.models.packed.band import Pattern
 
@@ -100,7 +98,7 @@ def test_gradients_match_stock(kind, changes, head, device, dtype, monkeypatch):
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "llama"])
 def test_wide_layers_through_onednn_match_stock(kind, recompute, monkeypatch):
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(onednn, "prefers_onednn", lambda: True)
     model = tiny.model(kind, TOKEN, hidden_size=256, intermediate_size=320, initializer_range=0.05).eval()
     batch = examples(0, True)
     expected = gradient(model, stock_logits(model, batch).square().sum())
@@ -114,10 +112,10 @@ def test_wide_layers_through_onednn_match_stock(kind, recompute, monkeypatch):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize(("wide", "outputs"), [(256, 256), (8, 256), (256, 8)])
 def test_a_layer_through_onednn_takes_a_strided_bias_and_changes_in_place(wide, outputs, monkeypatch):
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(onednn, "prefers_onednn", lambda: True)
     layer, inputs = torch.nn.Linear(wide, outputs), torch.randn(2, 40, wide)
     layer.bias = torch.nn.Parameter(torch.randn(2 * outputs)[::2])
-    [(_, forward)] = linear.faster_layers([layer])
+    [(_, forward)] = onednn.faster_layers([layer])
     with calling(None):
         both = layer(inputs), forward(None, inputs)
     expected, found = (gradient(layer, one.mul_(2).square().sum()) for one in both)
@@ -125,9 +123,9 @@ def test_a_layer_through_onednn_takes_a_strided_bias_and_changes_in_place(wide, 
 
 
 @pytest.mark.parametrize(("kind", "depends"), [("fnet", True), ("mpnet", False)])
-def test_a_model_that_sees_its_padding_is_pointed_out(kind, depends, capsys):
-    choose_runner(tiny.model(kind), examples(0, False), CPU)
-    assert ("depend on the padding" in capsys.readouterr().err) == depends
+def test_a_model_that_sees_its_padding_is_pointed_out(kind, depends):
+    notes = choose_runner(tiny.model(kind), examples(0, False), CPU).notes
+    assert any("depend on the padding" in note.text for note in notes) == depends
 
 
 def test_the_last_block_computes_only_the_rows_read():
@@ -214,7 +212,7 @@ def test_a_forward_pass_changes_no_module():
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("by_row", [False, True])
 def test_a_wide_vocabulary_s_gradients_match_torch_s_with_either_library(onednn, by_row, monkeypatch):
-    for module in (matmul, vocabulary):
+    for module in (onednn, vocabulary):
         monkeypatch.setattr(module, "prefers_onednn", lambda: onednn)
     monkeypatch.setattr(vocabulary, "_CHUNK_ELEMENTS_ELSEWHERE", 2**18)
     torch.manual_seed(0)

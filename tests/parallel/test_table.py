@@ -52,4 +52,12 @@ def test_the_table_needs_no_torch():
 
 def test_the_docs_show_the_table():
     page = Path(__file__).parents[2] / "docs" / "distributed.md"
-    assert table.markdown() in page.read_text(), f"Put this into {page}:\n{table.markdown()}"
+    assert markdown() in page.read_text(), f"Put this into {page}:\n{markdown()}"
+
+
+def markdown():
+    lines = [["", "each process holds a part of", *(f"`{f}`" if f.startswith("-") else f for f in table.FEATURES)]]
+    lines.append(["---"] * len(lines[0]))
+    for name, row in table.ROWS.items():
+        lines.append([name, row.splits, *("no" if feature in row.lacks else "yes" for feature in table.FEATURES)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

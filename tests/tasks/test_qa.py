@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from parallel.layouts import LAYOUTS, run_job
-from stages import load_splits, read_first
+from stages import encode, load_splits, read_first
 
 import truestep
 from truestep.core.errors import InputError
@@ -130,7 +130,7 @@ def test_so_is_one_on_two_processes(pool, model_with_head, tmp_path, layout):
 
 def encoded(rows, length=LENGTH):
     task = task_for(Schema("qa", max_length=length), tiny.tokenizer())
-    return task.objective, list(task.encoder(read_first(rows, ColumnSettings()).records).examples)
+    return task.objective, list(encode(read_first(rows, ColumnSettings()).records, task.schema, task.tokenizer))
 
 
 def test_the_zeros_that_fill_up_a_recorded_step_add_nothing():
@@ -138,7 +138,7 @@ def test_the_zeros_that_fill_up_a_recorded_step_add_nothing():
     batch = {name: torch.from_numpy(values) for name, values in task.collate(examples).items()}
     logits = torch.randn(len(batch["targets"]) + 5, 2, generator=torch.Generator().manual_seed(0))
     filled = {name: torch.cat([values, torch.zeros_like(values[:5])]) for name, values in batch.items()}
-    torch.testing.assert_close(task.loss(logits, filled), task.loss(logits[:-5], batch))
+    torch.testing.assert_close(task.total(logits, filled), task.total(logits[:-5], batch))
 
 
 @pytest.mark.parametrize("length", [16, 19, 24, 64])
@@ -265,7 +265,7 @@ LAST = (Answer("nine", 44),)
 )
 def test_flat_layouts(fields, answers, capsys):
     assert read_first([ASKED | fields], ColumnSettings()).records == [
-        Record(("When?", PASSAGE), answers, group=PASSAGE)
+        Record(("When?", PASSAGE), answers, place="row 1", group=PASSAGE)
     ]
     assert "warning" not in capsys.readouterr().err
 

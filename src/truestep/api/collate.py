@@ -40,9 +40,7 @@ class PaddingCollate:
         self.tokenizer, self.max_length = tokenizer, max_length
         self.takes_tokens = getattr(model, "main_input_name", None) == "input_ids"
         holders = (getattr(model, "config", None), tokenizer)
-        self.padding = next(
-            (pad for holder in holders if (pad := getattr(holder, "pad_token_id", None)) is not None), 0
-        )
+        self.padding = next((pad for one in holders if (pad := getattr(one, "pad_token_id", None)) is not None), 0)
 
     def __call__(self, items: Sequence[Any]) -> Any:
         if not isinstance(items[0], Mapping):

@@ -173,9 +173,7 @@ class _EvaluationLoader:
         """Rows that were gathered after the last batch come process by process, and are put back in their places."""
         if self.replicas == 1 or {len(column) for column in columns(gathered)} != {len(self.dataset)}:
             return gathered
-        shares = (
-            consecutive_share(rows, replica, self.replicas) for replica in range(self.replicas) for rows in self.batches
-        )
+        shares = (consecutive_share(rows, at, self.replicas) for at in range(self.replicas) for rows in self.batches)
         order = np.argsort([row for share in shares for row in share]).tolist()
         return map_rows(
             lambda column: [column[row] for row in order] if isinstance(column, list | tuple) else column[order],

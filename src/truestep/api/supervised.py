@@ -64,9 +64,7 @@ class Supervised:
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         if (loss := self.run(model, batch).loss) is None:
-            raise InputError(
-                f"a batch has no labels. Put them last in a tuple, or under {' or '.join(LABEL_KEYS[:2])}."
-            )
+            raise InputError("a batch has no labels. Put them last in a tuple, or under labels or label.")
         return loss
 
     def run(self, model: nn.Module, batch: Any) -> Output:
@@ -83,9 +81,7 @@ class Supervised:
             kwargs[self.label_name] = labels
         logits, loss = self.parse(model(*args, **kwargs))
         if logits is None and loss is None:
-            raise InputError(
-                "the model's output must be a tensor, or have `logits` or `loss`. Otherwise give a loss_fn."
-            )
+            raise InputError("the model's output must be a tensor, or have `logits` or `loss`. Else give a loss_fn.")
         if loss is None and labels is not None and logits is not None:
             loss = default_loss(logits[:, :-1], labels[:, 1:]) if self.shifted else default_loss(logits, labels)
         return Output(logits, loss)
@@ -96,18 +92,12 @@ class Supervised:
             return Output(output.get("logits"), output.get("loss"))
         if hasattr(output, "logits") or not isinstance(output, Tensor | tuple | list):
             return Output(getattr(output, "logits", None), getattr(output, "loss", None))
-        tensors = [
-            part for part in ([output] if isinstance(output, Tensor) else output[:2]) if isinstance(part, Tensor)
-        ]
-        return Output(
-            next((part for part in tensors if part.ndim), None), next((part for part in tensors if not part.ndim), None)
-        )
+        tensors = [one for one in ([output] if isinstance(output, Tensor) else output[:2]) if isinstance(one, Tensor)]
+        return Output(next((x for x in tensors if x.ndim), None), next((x for x in tensors if not x.ndim), None))
 
     def _arguments(self, inputs: Mapping[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
-        taken = {
-            key: value for key, value in inputs.items() if key in self.names or (self.takes_any and key in tensors)
-        }
+        taken = {key: one for key, one in inputs.items() if key in self.names or (self.takes_any and key in tensors)}
         if not taken and len(tensors) == 1:
             return list(tensors.values()), {}
         if unused := inputs.keys() - taken.keys() - self._unused:

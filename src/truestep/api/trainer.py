@@ -39,8 +39,8 @@ from truestep.training.fingerprint import fingerprint, optimizer_checksum, shape
 from truestep.training.result import RunResult
 from truestep.training.run import Run
 from truestep.training.settings import TrainerSettings
-from truestep.training.spec import RunSpec, Scheduler
-from truestep.training.task_loss import Teacher, own_loss_differs, task_loss
+from truestep.training.spec import Products, Resuming, RunSpec, Scheduler
+from truestep.training.task_loss import own_loss_differs, task_loss
 
 
 class Trainer:
@@ -104,25 +104,24 @@ class Trainer:
             seed=options.seed,
             positions=example_loss.runner.token_budget if example_loss else None,
         )
+        migration = world.on_main(lambda: Migration.of(options.out, options.resume))
+        details = {"job": "trainer", "execution": example_loss.runner.name if example_loss else "as written"}
         spec = RunSpec(
             model,
             _Batches(train_dataset, self._collate, options, self._task),
             example_loss or tensor_loss,
             lambda dataset, _: Evaluation(self.evaluate(dataset)),  # A subclass may add metrics there.
             options,
-            train=train_dataset,
-            evals=self.eval_datasets,
-            test=test_dataset,
+            Resuming(self._contents(has_own_optimizer=optimizer is not None), migration=migration),
+            Products(tokenizer, lora, details=details),
+            self._task,
+            train_dataset,
+            self.eval_datasets,
+            test_dataset,
             optimizer=optimizer,
             scheduler=scheduler,
             in_place=True,
-            contents=self._contents(has_own_optimizer=optimizer is not None),
-            migration=world.on_main(lambda: Migration.of(options.out, options.resume)),
             notes=notes,
-            task=self._task,
-            tokenizer=tokenizer,
-            lora=lora,
-            details={"job": "trainer", "execution": example_loss.runner.name if example_loss else "as written"},
         )
         self._run = Run(spec, callbacks)
         self.engine = self._run.engine
@@ -195,10 +194,9 @@ class Trainer:
             show(if_it_sees_padding(self.model, samples))
             supervised.shifted = supervised.shifted and shifts_labels(self.model, samples[0])
             return None
-        weighted = replace(
-            task, objective=task.objective.for_training(self.settings, (one.target for one in examples()))
-        )
-        return task, *task_loss(self.model, weighted, samples, self.settings, teacher=Teacher.of(self.settings))
+        targets = (example.target for example in examples())
+        weighted = replace(task, objective=task.objective.for_training(self.settings, targets))
+        return task, *task_loss(self.model, weighted, samples, self.settings)
 
     def _refuse_conflicts(self, collate_fn: Collate | None, optimizer: Any, scheduler: Any) -> None:
         of_optimizer = ("lr", "optimizer", "adam_betas", "adam_eps", "weight_decay")
@@ -206,14 +204,10 @@ class Trainer:
         self._refuse_idle(scheduler is not None, ("schedule", "warmup"), "your own scheduler")
         tokenises = self.tokenizer is not None and collate_fn is None
         self._refuse_idle(not tokenises, ("max_length",), "texts that are tokenised elsewhere")
-        self._refuse_idle(
-            isinstance(optimizer, Optimizer), ("lora_rank",), "an optimizer that is made before the adapters"
-        )
+        self._refuse_idle(isinstance(optimizer, Optimizer), ("lora_rank",), "an optimizer made before the adapters")
         datasets = (self.train_dataset, self.test_dataset, *self.eval_datasets.values())
         if any(isinstance(dataset, DataLoader) for dataset in datasets):
-            raise InputError(
-                "Trainer makes its own batches. Give it the DataLoader's dataset, batch_size and collate_fn."
-            )
+            raise InputError("Trainer makes its own batches. Give the DataLoader's dataset, batch_size and collate_fn.")
 
     def _refuse_idle(self, applies: bool, names: Sequence[str], reason: str) -> None:
         for name in names if applies else ():

@@ -82,9 +82,7 @@ def _demo(given: Given) -> None:
 def _declare_evaluate(parser: Parser) -> None:
     _model_and_file(parser)
     parser.add_settings(LengthSettings)
-    parser.add_argument(
-        "--mistakes", metavar="OUT.csv", help="List the rows with their lines, the least believed label first."
-    )
+    parser.add_argument("--mistakes", metavar="OUT.csv", help="List the rows, the least believed label first.")
     _json_flag(parser)
 
 

@@ -9,21 +9,8 @@ from typing import Any, Literal, NoReturn
 from truestep.core.errors import InputError
 from truestep.core.settings import Settings, flag, suggestion, type_of, without_none
 
-_ORDER = (
-    "model",
-    "data",
-    "corpus",
-    "columns",
-    "generation",
-    "compression",
-    "training",
-    "optimizer",
-    "clipping",
-    "methods",
-    "hardware",
-    "precision",
-    "run",
-)
+_ORDER = ["model", "data", "corpus", "columns", "generation", "compression", "training", "optimizer", "clipping"]
+_ORDER += ["methods", "hardware", "precision", "run"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,9 +25,8 @@ class Parser(argparse.ArgumentParser):
         if not argument.startswith("-"):
             self.error(f'unexpected argument "{argument}"')
         name = argument.partition("=")[0]
-        raise InputError(
-            f"unknown flag {name}.{suggestion(name, self._option_string_actions)} See `{self.prog} --help`."
-        )
+        hint = suggestion(name, self._option_string_actions)
+        raise InputError(f"unknown flag {name}.{hint} See `{self.prog} --help`.")
 
     def add_settings(self, settings: type[Settings], first: Sequence[str] = ()) -> None:
         """Those named in `first` are listed ahead of the groups."""
@@ -49,9 +35,7 @@ class Parser(argparse.ArgumentParser):
         for title, listed in (("start here", [fields[name] for name in first]), *rest):
             group = self.add_argument_group(title)
             for field in listed:
-                text = " ".join(
-                    filter(None, (field.metadata["rules"].help, default_of(field) and f"[{default_of(field)}]"))
-                )
+                text = field.metadata["rules"].help + (default_of(field) and f" [{default_of(field)}]")
                 shown = argparse.SUPPRESS if field.name in settings.refused else text.replace("%", "%%")
                 group.add_argument(flag(field.name), help=shown, default=argparse.SUPPRESS, **_shape(field))
 

@@ -36,9 +36,8 @@ def of_run(result: "RunResult") -> str:
         following = f"truestep finetune --model {model} --train YOUR_LABELLED_FILE"
     else:
         following = f"truestep predict {model} YOUR_FILE --out predictions.csv"
-    return "\n".join(
-        [*lines, "", f"Model:   {result.model}", f"Report:  {result.out}/report.html", f"Next:    {following}"]
-    )
+    lines += ["", f"Model:   {result.model}", f"Report:  {result.out}/report.html", f"Next:    {following}"]
+    return "\n".join(lines)
 
 
 def of_evaluation(scores: Mapping[str, Any]) -> str:

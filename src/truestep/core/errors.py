@@ -2,6 +2,8 @@
 
 import errno
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 _BAD_PATH = {
@@ -50,3 +52,12 @@ def file_error(error: OSError, action: str | None = None) -> InputError | RunErr
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, for quoting in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def located(*places: str | None) -> Iterator[None]:
+    """Put a file's name, a line or the like before the message of an `InputError`."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{', '.join(filter(None, places))}: {error}") from None

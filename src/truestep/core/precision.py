@@ -43,9 +43,7 @@ class Precision:
         return self.name == "O2"
 
     def autocast(self, *, cache: bool = True) -> AbstractContextManager[Any]:
-        return (
-            nullcontext() if self.name == "fp32" else torch.autocast(self.device.type, self.dtype, cache_enabled=cache)
-        )
+        return nullcontext() if self.name == "fp32" else torch.autocast(self.device.type, self.dtype, True, cache)
 
 
 @contextmanager

@@ -92,9 +92,8 @@ def _signatures(texts: Sequence[str]) -> NDArray[np.uint16]:
 
 
 def _are_alike(*texts: str) -> bool:
-    one, other = (
-        {text[at : at + _GRAM] for at in range(max(1, len(text) - _GRAM + 1))} for text in map(" {} ".format, texts)
-    )
+    spaced = map(" {} ".format, texts)
+    one, other = ({text[at : at + _GRAM] for at in range(max(1, len(text) - _GRAM + 1))} for text in spaced)
     shared = len(one & other)
     is_contained = shared >= _CONTAINED * min(len(one), len(other))
     return shared >= (_ALIKE_IF_CONTAINED if is_contained else _ALIKE) * (len(one) + len(other) - shared)

@@ -32,10 +32,6 @@ class ExampleLoss(BatchLoss[Sequence[Example]]):
     def split(self, batch: Sequence[Example], limit: Limit) -> list[Sequence[Example]]:
         return split_examples(batch, limit, self.runner, self.objective.request)
 
-    def saved_by_sharing(self, batch: Sequence[Example]) -> float:
-        own = _own_tokens(batch, self.runner, self.objective.request)
-        return 1 - sum(own) / self.size(batch)[1] if own else 0.0
-
     def counts(self, batch: Sequence[Example]) -> Mapping[str, float]:
         return self.objective.counts(batch)
 

@@ -12,8 +12,7 @@ from truestep.core.errors import InputError
 from truestep.core.state import Gradients, PenaltyTerm
 from truestep.engine.clipping import Clipping, Factors
 from truestep.engine.settings import ClipSettings
-from truestep.lowrank.layer import LowRankLinear
-from truestep.lowrank.orthogonality import orthogonality_penalty
+from truestep.lowrank.layer import LowRankLinear, orthogonality_penalty
 
 
 def _factors(model: nn.Module) -> tuple[set[Tensor], set[Tensor]]:

@@ -64,8 +64,7 @@ def make_scheduler(settings: OptimizerSettings, optimizer: Optimizer, total_step
         if completed < warmup:
             return (completed + 1) / warmup  # From above 0: an update at a rate of 0 would be wasted.
         progress = min(1.0, (completed - warmup) / max(1, total_steps - warmup))
-        return {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}[
-            settings.schedule
-        ]
+        factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
+        return factors[settings.schedule]
 
     return LambdaLR(optimizer, factor)

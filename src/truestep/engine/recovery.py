@@ -74,9 +74,8 @@ class Recovery:
             if not reduced.is_stale:
                 if scale is None:
                     return reduced[:2]
-                if not (
-                    all(map(math.isfinite, reduced.numbers.losses.values())) and scale.back_off(reduced.overflowed)
-                ):
+                has_finite_loss = all(map(math.isfinite, reduced.numbers.losses.values()))
+                if not (has_finite_loss and scale.back_off(reduced.overflowed)):
                     scale.load_state_dict(scale_before)  # The batch was at fault, not the scale.
                     return reduced[:2]
             reduced = reduce(accumulate())

@@ -62,12 +62,10 @@ class Reducer:
         self.before_waiting()
         # The update's one wait for the device.
         numbers = iter(torch.cat([torch.stack(on_device).to(norms), norms] if on_device else [norms]).tolist())
-        losses, peaks, penalty = (
-            {name: next(numbers) for name in part} for part in (totals.losses, totals.peaks, penalties)
-        )
-        each_losses, each_peaks, stale = zip(
-            *self.strategy.world.gather((losses, peaks, gradients.is_stale)), strict=True
-        )
+        parts = totals.losses, totals.peaks, penalties
+        losses, peaks, penalty = ({name: next(numbers) for name in part} for part in parts)
+        everyone = self.strategy.world.gather((losses, peaks, gradients.is_stale))
+        each_losses, each_peaks, stale = zip(*everyone, strict=True)
         all_losses, all_peaks = add_up(each_losses), add_up(each_peaks)
         if penalty and list(all_losses) == ["loss"]:
             all_losses = {"task": all_losses["loss"]}

@@ -15,9 +15,7 @@ class OptimizerSettings(Settings):
 
     lr: float | None = setting(None, "The peak learning rate: 5e-5 if not given, 2e-4 with LoRA.", at_least=0)
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has no momentum.")
-    adam_betas: tuple[float, ...] = setting(
-        (0.9, 0.999), "The decay rates of AdamW's two moments.", needs=("optimizer", "adamw")
-    )
+    adam_betas: tuple[float, ...] = setting((0.9, 0.999), "AdamW's two decay rates.", needs=("optimizer", "adamw"))
     adam_eps: float = setting(1e-8, "What AdamW adds to its denominator.", above=0, needs=("optimizer", "adamw"))
     weight_decay: float = setting(0.01, "Weight decay, on all but biases and norms.", at_least=0)
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", "How the rate falls after the warm-up.")
@@ -40,9 +38,7 @@ class ClipSettings(Settings):
     title = "clipping"
 
     clip: Literal["norm", "value", "factorized", "none"] = setting("norm", "How the gradient is clipped.")
-    clip_limit: float = setting(
-        1.0, "The largest norm or value.", above=0, needs=("clip", "norm", "value", "factorized")
-    )
+    clip_limit: float = setting(1.0, "The top norm or value.", above=0, needs=("clip", "norm", "value", "factorized"))
     clip_norm_type: float = setting(
         2.0, "The p of the norm, or inf.", above=0, at_most=math.inf, needs=("clip", "norm", "factorized")
     )

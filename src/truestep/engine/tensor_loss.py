@@ -1,19 +1,19 @@
 """Batches of tensors, for any model and a loss function that returns means."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from truestep.core.errors import InputError
-from truestep.core.patching import assigned
+from truestep.core.patching import assigned, wrapped
 from truestep.engine.batch_loss import EVERY_LOSS, BatchLoss, Limit, count_for
 from truestep.engine.tensors import count_rows, take_rows, to_device
 from truestep.models.architectures import find_blocks
-from truestep.models.recompute import recomputed
 
 Losses = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 LossFunction = Callable[[Any, Any], Losses]
@@ -30,9 +30,7 @@ class TensorLoss(BatchLoss[Any]):
 
     def __post_init__(self) -> None:
         if isinstance(self.loss_fn, nn.modules.loss._Loss):
-            raise InputError(
-                "loss_fn takes (model, batch), as in: lambda model, batch: criterion(model(batch[0]), batch[1])"
-            )
+            raise InputError("loss_fn takes (model, batch), as in lambda model, batch: loss(model(batch[0]), batch[1])")
 
     def start_recomputing(self) -> bool:
         was_on, self.recomputed_blocks[:] = bool(self.recomputed_blocks), find_blocks(self.model)
@@ -82,3 +80,14 @@ def _by_name(values: Any, only_name: str) -> dict[str, Any]:
     if isinstance(values, list | tuple):
         return {str(position): value for position, value in enumerate(values)}
     return {only_name: values}
+
+
+def recomputed(blocks: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """Blocks called in this context keep only their inputs."""
+
+    def run(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+    return wrapped((block, run) for block in blocks)

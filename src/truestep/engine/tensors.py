@@ -52,9 +52,7 @@ def take_rows(batch: Any, start: int, stop: int) -> Any:
 
 def to_device(batch: Any, device: torch.device | str) -> Any:
     asynchronous = torch.device(device).type == "cuda"  # A copy to the host has to be waited for.
-    return map_rows(
-        lambda part: part.to(device, non_blocking=asynchronous) if isinstance(part, Tensor) else part, batch
-    )
+    return map_rows(lambda one: one.to(device, non_blocking=asynchronous) if isinstance(one, Tensor) else one, batch)
 
 
 def concatenate(batches: list[Any], fill: float = -100) -> Any:

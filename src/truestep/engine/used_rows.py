@@ -127,9 +127,8 @@ class UsedRows(WholeTable):
     def _shorten_weight(self) -> None:
         self.whole = self.weight.data
         self.weight.data = self._short(self.whole, 1)
-        self._redirection = self.table.register_forward_pre_hook(
-            lambda _, args: (self.places[args[0].clamp(min=0)], *args[1:])
-        )
+        hook = self.table.register_forward_pre_hook
+        self._redirection = hook(lambda _, args: (self.places[args[0].clamp(min=0)], *args[1:]))
         self._move_padding()
 
     def _add(self, new: Integers) -> None:

@@ -16,6 +16,7 @@ from truestep.jobs.fit import complete, plan_run
 from truestep.jobs.job import Job, open_job
 from truestep.jobs.prepared import Prepared, columns_of, prepare
 from truestep.jobs.pretrain import prepare_corpus
+from truestep.jobs.saved_settings import with_defaults
 from truestep.jobs.settings import CompressSettings, PretrainSettings
 from truestep.jobs.shrink import START_FILE, Shrinking, Start
 from truestep.lowrank import layer
@@ -108,9 +109,7 @@ def _prepare(job: Job[CompressSettings]) -> Prepared:
         raise InputError(f"{settings.model} is compressed already. Compress the dense model, in one go.")
     if (known := trained_for(pretrained)) is None:
         raise InputError(f"{settings.model} has no trained head, so it has no score to preserve. Fine-tune it first.")
-    settings = settings.replace(
-        max_length=settings.max_length or known.max_length, windows=settings.windows or known.windows
-    )
+    settings = with_defaults(settings, {"max_length": known.max_length, "windows": known.windows})
     objective, row_task = known.task, task_named(known.task).row_task
     labelled = bool(settings.task or settings.label or settings.choices or settings.glue)
     labelled = labelled or (row_task is not None and holds_rows_of(readers()[row_task], settings.train, settings))

@@ -1,16 +1,18 @@
 """`truestep demo`: teach a small model to sort support tickets, and show what it has learned."""
 
-import io
 import shlex
-import tempfile
-from contextlib import redirect_stderr
 from pathlib import Path
 
 from truestep.core.errors import InputError
 from truestep.core.messages import say
 from truestep.core.yaml_file import read_mapping
-from truestep.jobs.launch import finetune
+from truestep.jobs.finetune import plan_prepared
+from truestep.jobs.head import score_head
+from truestep.jobs.job import open_job
+from truestep.jobs.prepared import prepare
+from truestep.jobs.settings import FinetuneSettings
 from truestep.serving.predictor import load
+from truestep.training.run import run
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TICKETS = Path(__file__).parent / "demo_data" / "tickets.csv"
@@ -29,17 +31,17 @@ def demo(out: str | None, model: str | None) -> None:
     _refuse_other_runs(folder)
     say(f"Fine-tuning {start} on sample support tickets, which are model-written and model-labelled.")
     try:
-        after = finetune(model=start, train=TICKETS, out=folder, overwrite=True)
+        job = open_job(FinetuneSettings(model=start, train=TICKETS, out=str(folder), overwrite=True))
+        prepared = prepare(job)
     except InputError as error:
         if model is None and isinstance(error.__cause__, OSError):
             raise InputError(f"{error}\nWithout a network, run: truestep demo --model FOLDER") from error
         raise
-    # The same seed gives the same held-out tickets. Its notes would only repeat those above.
-    with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
-        before = finetune(model=start, train=TICKETS, out=scratch, epochs=0, head_init="random")
+    before = score_head(job.given, prepared)["evaluations"]["holdout"]
+    after = run(plan_prepared(job, prepared))
 
     print(f"\nAccuracy on {after.details['examples']['holdout']} held-out tickets")
-    print(f"  before  {before.metrics['accuracy']:4.0%}  (with a new, random head)")
+    print(f"  before  {before['accuracy']:4.0%}  (with a new, random head)")
     print(f"  after   {after.metrics['accuracy']:4.0%}\n\nTickets that it has not seen")
     for text, prediction in zip(NEW_TICKETS, load(folder).predict(NEW_TICKETS, details=True), strict=True):
         print(f"  {prediction.value:<9}{prediction.confidence:4.0%}  {text}")

@@ -7,7 +7,7 @@ from truestep.core.callbacks import Callback
 from truestep.core.messages import show
 from truestep.jobs.defaults import complete_settings
 from truestep.jobs.fit import plan_run
-from truestep.jobs.head import score_old_head, start_head
+from truestep.jobs.head import score_head, start_head
 from truestep.jobs.job import Job, open_job
 from truestep.jobs.prepared import Prepared, prepare
 from truestep.jobs.settings import FinetuneSettings
@@ -25,15 +25,16 @@ def finetune(given: FinetuneSettings, callbacks: Sequence[Callback] = ()) -> Run
 
 
 def plan_finetune(given: FinetuneSettings) -> RunSpec:
-    job = open_job(given)
-    _, data, loaded = prepared = prepare(job)
-    settings = complete_settings(job.given, prepared)
-    before = score_old_head(settings, prepared) if loaded.added and (data.evals or data.test) else None
+    return plan_prepared(job := open_job(given), prepare(job))
+
+
+def plan_prepared(job: Job[FinetuneSettings], prepared: Prepared) -> RunSpec:
+    settings, (_, data, loaded) = complete_settings(job.given, prepared), prepared
+    before = score_head(settings, prepared) if loaded.added and (data.evals or data.test) else None
     show(start_head(settings, prepared))
     can_do_task = prepared.task.head.bare or not (loaded.new or loaded.added)
-    return replace(
-        plan_run(job, settings, with_options(job, settings, prepared)), scores_start=can_do_task, before=before
-    )
+    spec = plan_run(job, settings, with_options(job, settings, prepared))
+    return replace(spec, scores_start=can_do_task, before=before)
 
 
 def with_options(job: Job[FinetuneSettings], settings: FinetuneSettings, prepared: Prepared) -> Prepared:

@@ -29,7 +29,7 @@ from truestep.training.memory import memory_notes
 from truestep.training.reference import Referenced, fill_references
 from truestep.training.selection import check_metric
 from truestep.training.settings import DERIVED_FROM
-from truestep.training.spec import RunSpec
+from truestep.training.spec import Products, Resuming, RunSpec
 from truestep.training.task_loss import Teacher, own_loss_differs, task_loss
 
 Kind = TypeVar("Kind", bound=JobSettings)
@@ -50,9 +50,7 @@ def plan_run(job: Job[Any], settings: JobSettings, prepared: Prepared, teacher: 
     source = Shuffled(data.train, plan, training.objective.prepare)
     samples = source.whole_batch(0)[:3]
     difference = own_loss_differs(model, task, samples[0])
-    loss, lora, notes = task_loss(
-        model, training, samples, settings, prepared.loaded.new, teacher or Teacher.of(settings)
-    )
+    loss, lora, notes = task_loss(model, training, samples, settings, prepared.loaded.new, teacher)
     if difference:
         notes.insert(0, Note(f"{difference}. The run trains with the second.", "warning"))
     contents = job.migration.contents(_digests(data), data.notes, model)  # Taken now, while the model is whole.
@@ -64,32 +62,15 @@ def plan_run(job: Job[Any], settings: JobSettings, prepared: Prepared, teacher: 
         sets = [data.train, *data.evals.values(), data.test, *data.unseen.values()]
         fill_references(evaluator, plan, sets, engine, folder, steps)
 
-    return RunSpec(
-        model,
-        source,
-        loss,
-        evaluator,
-        settings,
-        train=data.train,
-        evals=data.evals,
-        test=data.test,
-        unseen=data.unseen,
-        begin=begin,
-        contents=lambda _: contents,
-        derived=[name for name in DERIVED_FROM if getattr(job.given, name, None) != getattr(settings, name, None)],
-        migration=job.migration,
-        notes=[*notes, *memory_notes(model, settings, join(settings).device)],
-        how_to_resume=_how_to_resume(settings),
-        task=task,
-        tokenizer=task.tokenizer,
-        lora=lora,
-        save_dtype=settings.save_dtype,
-        base=Base({}, weights_checksum(locate(settings.model)), settings.quantize) if settings.no_merge else None,
-        details={"job": settings.job, "execution": loss.runner.name, "attention": attention_of(model)},
-        started=job.started,
-        analyse=partial(_analysis, task, data),
-        addendum=data.addendum,
-    )
+    derived = [name for name in DERIVED_FROM if getattr(job.given, name, None) != getattr(settings, name, None)]
+    resuming = Resuming(lambda _: contents, derived, job.migration, _how_to_resume(settings))
+    base = Base({}, weights_checksum(locate(settings.model)), settings.quantize) if settings.no_merge else None
+    details = {"job": settings.job, "execution": loss.runner.name, "attention": attention_of(model)}
+    products = Products(task.tokenizer, lora, base, settings.save_dtype, details, partial(_analysis, task, data))
+    notes += memory_notes(model, settings, join(settings).device)
+    sets = data.train, data.evals, data.test, data.unseen
+    spec = RunSpec(model, source, loss, evaluator, settings, resuming, products, task, *sets)
+    return replace(spec, begin=begin, notes=notes, started=job.started, addendum=data.addendum)
 
 
 def _with_room_for_references(prepared: Prepared) -> Data:
@@ -123,5 +104,5 @@ def _analysis(task: Task, data: Data, outcomes: Sequence[Outcome]) -> dict[str, 
 
 def _how_to_resume(settings: JobSettings) -> str:
     if IN_MEMORY in repr(settings.to_dict()):
-        return RunSpec.how_to_resume
+        return Resuming.how
     return f"To continue:\n  truestep {settings.job} --out {shlex.quote(settings.out or '')} --resume"

@@ -34,7 +34,6 @@ from truestep.readers.formats.cells import listing
 from truestep.runs.folder import RunFolder
 from truestep.runs.migrate import Migration
 from truestep.tasks.table import task_for
-from truestep.training.fingerprint import identity_of
 from truestep.training.loop import Loop
 from truestep.training.result import RunResult
 from truestep.training.run import Run, run
@@ -47,7 +46,7 @@ def cross_validate(given: FinetuneSettings, callbacks: Sequence[Callback] = ()) 
     data, folds, scored = world.on_main(lambda: _read(job))
     show(data.notes)
     plan = _plan_whole(job, data)
-    folder, how_to_resume = RunFolder(plan.settings.out or ""), plan.how_to_resume
+    folder, how = RunFolder(plan.settings.out or ""), plan.resuming.how
     # Every run shares the settings that all rows have led to, and continues what is in its folder.
     settings = cast(FinetuneSettings, plan.settings).replace(resume=True, overwrite=False)
     with ExitStack() as stack:
@@ -59,9 +58,8 @@ def cross_validate(given: FinetuneSettings, callbacks: Sequence[Callback] = ()) 
             train = ExampleStore(data.train[row] for row in np.flatnonzero(folds != fold).tolist())
             own = settings.replace(out=str(folder.fold_path(fold)), track=())
             spec = _plan(job, own, replace(data, train=train, test=None, unseen={}, digests=None))
-            if not (
-                loop := _run_fold(replace(spec, how_to_resume=how_to_resume), scored[fold], folder, callbacks)
-            ).finished:
+            loop = _run_fold(replace(spec, resuming=replace(spec.resuming, how=how)), scored[fold], folder, callbacks)
+            if not loop.finished:
                 return RunResult(folder.path, loop.state.step, complete=False)
             del spec, loop
         scores = world.on_main(folder.fold_scores)
@@ -123,10 +121,7 @@ def _plan(job: Job[FinetuneSettings], settings: FinetuneSettings, data: Data) ->
 def _claim(folder: RunFolder, plan: RunSpec) -> None:
     """Claim the folder as the last model's run would, so that a stop in any fold leaves a run to resume."""
     config = plan.settings.replace(resume=False, overwrite=False, stop_after=None).to_dict()
-    engine: Any = None  # A job takes its digests before there is one.
-    folder.claim(
-        plan.settings, config, plan.derived, plan.migration.identity(identity_of(config, plan.contents(engine)))
-    )
+    folder.claim(plan.settings, config, plan.resuming.derived, plan.resuming.identity(config, None))
     if (result := folder.result()) is not None and "folds" not in result:
         raise InputError(f"{folder.path} was completed without --folds. Give --overwrite, or another --out.")
 
@@ -148,11 +143,10 @@ def _run_fold(spec: RunSpec, held: Examples, folder: RunFolder, callbacks: Seque
         raise RunError("the loss on this fold is not finite, so no model is saved. Lower --lr.")
     say("On that fold: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()) + ".")
     scores = {"examples": len(held), "metrics": metrics, "seconds": sum(loop.seconds.values())}
-    loop.world.on_main(
-        lambda: folder.finish_fold(scores | {"warning": spec.task and spec.task.scorer.shortcoming(outcomes)})
-    )
+    scores["warning"] = spec.task and spec.task.scorer.shortcoming(outcomes)
+    loop.world.on_main(partial(folder.finish_fold, scores))
     if loop.signal:  # It came during the last update, when a run goes on to its end.
-        say(f"Stopped after this fold. {spec.how_to_resume}")
+        say(f"Stopped after this fold. {spec.resuming.how}")
         exit_for(loop.signal)
     return loop
 

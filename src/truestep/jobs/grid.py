@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from truestep.core.errors import InputError
+from truestep.core.errors import InputError, located
 from truestep.core.settings import suggestion
 from truestep.core.yaml_file import read_mapping
 from truestep.jobs.settings import JOBS, JobSettings
@@ -40,7 +40,7 @@ class Combination:
 
 def read_sweep(file: str) -> list[Combination]:
     content = read_mapping(file)
-    try:
+    with located(file):
         for key in content:
             if key not in KEYS:
                 hint = suggestion(str(key), KEYS) or " Settings go under base or grid."
@@ -53,8 +53,6 @@ def read_sweep(file: str) -> list[Combination]:
         if not isinstance(grid, dict) or not grid:
             raise InputError("grid must hold lines such as `seed: [0, 1, 2]`.")
         return _combine(JOBS[job], base, {str(axis): _options(axis, values) for axis, values in grid.items()})
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
 
 
 def _options(axis: str, values: Any) -> list[Option]:

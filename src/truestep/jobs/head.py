@@ -70,8 +70,8 @@ def start_head(settings: FinetuneSettings, prepared: Prepared) -> list[Note]:
     return notes
 
 
-def score_old_head(settings: FinetuneSettings, prepared: Prepared) -> dict[str, Any]:
-    """Score a head that has gained classes, before they are fitted. Until then it answers as the starting model did."""
+def score_head(settings: FinetuneSettings, prepared: Prepared) -> dict[str, Any]:
+    """Score the head before it is fitted. One that has gained classes still answers as the starting model did."""
     task, data, loaded = prepared
 
     def score() -> dict[str, Any]:

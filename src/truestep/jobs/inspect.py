@@ -32,9 +32,7 @@ def inspect(
     schema, records, task = reading.schema, reading.records, task_for(reading.schema)
     # The last task takes any table, so without labels it says nothing.
     is_guess = not schema.label and task.name == [*TASKS][-1]
-    counts = Counter(
-        index for record in records if record.target is not None for index in reading.reader.classes(record)
-    )
+    counts = Counter(index for one in records if one.target is not None for index in reading.reader.classes(one))
     summary = {
         "rows": len(records),
         "left_out": {reason: len(places) for reason, places in reading.left_out.items()},

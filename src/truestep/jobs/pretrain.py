@@ -28,18 +28,15 @@ def pretrain(given: PretrainSettings, callbacks: Sequence[Callback] = ()) -> Run
 
 
 def prepare_corpus(settings: PretrainSettings, pretrained: Pretrained, world: World) -> Prepared:
-    pretrained.refuse_encoder_decoder(
-        "and pretrain has no objective for one. `finetune` trains it on sources and targets"
-    )
+    pretrained.refuse_encoder_decoder("and pretrain has no objective for one. `finetune` trains it on pairs of texts")
     if settings.from_scratch and settings.lora_rank:
         raise InputError("--lora-rank would freeze the random weights of --from-scratch; leave one of them out.")
     objective = settings.objective or _usual_objective(pretrained)
     schema = Schema(objective, settings.text, max_length=pretrained.block_length(settings.max_length))
     task = task_for(schema, pretrained.tokenizer)
     # The model comes first: tokenising may take hours, and should not be followed by a refusal.
-    loaded = pretrained.load(
-        task.head, seed=settings.seed, dropout=settings.dropout, from_scratch=settings.from_scratch
-    )
+    options = {name: getattr(settings, name) for name in ("seed", "dropout", "from_scratch")}
+    loaded = pretrained.load(task.head, **options)
     show([*loaded.notes, *task.head.set_up(loaded.model), *fit_averaging(loaded.model, task.head)])
     on_main = world.on_main
     splits = load_corpus(settings, schema, pretrained.tokenizer, settings.seed, causal=task.head.causal, once=on_main)

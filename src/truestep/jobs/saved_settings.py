@@ -41,7 +41,5 @@ def _fits_pipeline(values: Mapping[str, Any]) -> bool:
 
 def with_defaults(settings: Kind, values: Mapping[str, Any]) -> Kind:
     """Take these values for the settings that the job has and that are not given."""
-    unset = (
-        name for name in values if name in settings.names() and getattr(settings, name) == settings.typed(name, None)
-    )
+    unset = (name for name in values if name in settings.names() and name not in settings.changed())
     return settings.replace(**{name: values[name] for name in unset})

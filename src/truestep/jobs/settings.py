@@ -112,9 +112,7 @@ class CompressSettings(CompressionSettings, TaskColumns, DataSettings, JobSettin
     teacher_weight: float = setting(
         0.5, "The teacher's share of the loss; the labels get the rest. 0 for no teacher.", at_least=0, at_most=1
     )
-    teacher_temperature: float = setting(
-        2.0, "Softens both models' outputs for distillation.", above=0, needs=("teacher_weight",)
-    )
+    teacher_temperature: float = setting(2.0, "Softens both models' outputs.", above=0, needs=("teacher_weight",))
     teacher_hidden_weight: float | None = setting(
         None,
         "The weight of matching the teacher's hidden states: 30, or 0 for a language model or another teacher.",

@@ -1,5 +1,6 @@
 """The factorized layer, and how it takes a dense layer's place."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -60,3 +61,11 @@ def _is_conv1d(layer: nn.Module) -> bool:
     # GPT-2's linear layer, which stores its weight transposed. Known by name, so that plain PyTorch code
     # does not pay for importing transformers.
     return (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def orthogonality_penalty(u: Tensor, v: Tensor) -> Tensor:
+    """|U'U - I|^2 + |VV' - I|^2 in the Frobenius norm, computed in at least fp32."""
+    dtype = torch.promote_types(u.dtype, torch.float32)
+    u, v = u.to(dtype), v.to(dtype)
+    identity = torch.eye(len(v), dtype=dtype, device=v.device)
+    return (u.T @ u - identity).square().sum() + (v @ v.T - identity).square().sum()

@@ -34,9 +34,7 @@ class CompressionSettings(Settings):
         "What the factors preserve: the weights (svd), each layer's outputs (whitened) or the loss.",
         needs=("keep",),
     )
-    targets: Literal["all", "attention", "mlp"] = setting(
-        "all", "Which of the blocks' matrices to factorize.", needs=("keep",)
-    )
+    targets: Literal["all", "attention", "mlp"] = setting("all", "Which matrices to factorize.", needs=("keep",))
     calibration_tokens: int = setting(
         16384,
         "How many tokens of training data to measure the layers on.",

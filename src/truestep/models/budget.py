@@ -59,9 +59,7 @@ class Room(NamedTuple):
         return torch.cuda.get_device_properties(device).total_memory * (1 - _WORKSPACE) - self.held
 
 
-def token_budget(
-    block: BlockSize, depth: int, device: torch.device, room: Room, margin: float, *, recompute: bool
-) -> int:
+def token_budget(block: BlockSize, depth: int, device: torch.device, room: Room, margin: float, recompute: bool) -> int:
     """`margin` is the factor by which a micro-batch may take more memory than its matrices' inputs and outputs."""
     if device.type != "cuda":
         return max(_CPU_TOKENS, _CPU_TOKENS * 768 * 6 // (block.width * depth) // 4)

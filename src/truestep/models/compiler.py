@@ -98,14 +98,10 @@ def _call(block: Forward, /, *args: Any, **kwargs: Any) -> Any:
 def _passes(block: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Digest:
     """Digest the block's outputs and, in training, its gradients for random errors. No weight's `grad` changes."""
     args, kwargs = tree_map_only(Tensor, lambda one: one.detach().requires_grad_(one.requires_grad), (args, kwargs))
-    outputs = [
-        one for one in tree_leaves(forward(*args, **kwargs)) if isinstance(one, Tensor) and one.is_floating_point()
-    ]
+    outputs = [x for x in tree_leaves(forward(*args, **kwargs)) if isinstance(x, Tensor) and x.is_floating_point()]
     if not (torch.is_grad_enabled() and outputs[0].requires_grad):
         return Digest.of(outputs)
-    sources = [
-        one for one in (*tree_leaves((args, kwargs)), *block.parameters()) if getattr(one, "requires_grad", False)
-    ]
+    sources = [x for x in (*tree_leaves((args, kwargs)), *block.parameters()) if getattr(x, "requires_grad", False)]
     errors = torch.randn(outputs[0].shape, generator=torch.Generator().manual_seed(0)) / outputs[0].numel() ** 0.25
     with torch.autocast(outputs[0].device.type, enabled=False):  # As in the backward pass of an update.
         gradients = torch.autograd.grad(outputs[0], sources, errors.to(outputs[0]), materialize_grads=True)

@@ -84,9 +84,8 @@ def drop(values: Tensor, rate: float, keys: Tensor, columns: Tensor) -> Tensor:
     """`keys * columns` broadcasts to the shape of `values`."""
     kept = keys * columns >= threshold_for(rate)
     # Despite its name this is mask-and-scale: one differentiable kernel, which saves the mask as bytes.
-    return torch.ops.aten.native_dropout_backward(
-        values, kept.reshape(values.shape), 1 / (1 - rate) if rate < 1 else 0.0
-    )
+    scale = 1 / (1 - rate) if rate < 1 else 0.0
+    return torch.ops.aten.native_dropout_backward(values, kept.reshape(values.shape), scale)
 
 
 def rate_names(holder: object) -> list[str]:

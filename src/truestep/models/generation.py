@@ -105,9 +105,8 @@ def transduce(model: Any, tokenizer: Any, sources: Prompts, settings: Generation
         for row, output in _outputs(model, tokenizer, batch, config, settings, "right"):
             tokens, has_stopped = _until(stops, output[1:])  # BART's start token is its end token.
             is_forced = config.forced_eos_token_id is not None and len(tokens) == config.max_new_tokens - 1
-            answers[row] = Answer(
-                tokenizer.decode(tokens, skip_special_tokens=True).strip(), has_stopped and not is_forced
-            )
+            text = tokenizer.decode(tokens, skip_special_tokens=True).strip()
+            answers[row] = Answer(text, has_stopped and not is_forced)
     return answers
 
 

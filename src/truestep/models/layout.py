@@ -30,9 +30,7 @@ class Layout:
 
     @cached_property
     def sequence_keys(self) -> Keys:
-        places = np.array(
-            [(example.row, index) for example in self._examples for index in range(len(example.sequences))]
-        )
+        places = np.array([(example.row, at) for example in self._examples for at in range(len(example.sequences))])
         keys = mix(mix(self._key, places[:, 0]), places[:, 1])
         return np.concatenate([mix(keys, number) for number in range(self.passes)])
 

@@ -171,9 +171,7 @@ class Pretrained:
             else:
                 widen([*model.parameters(), *model.buffers()])
         if new := {name for name in new if not (head.bare and "pooler" in name)}:  # Only a head would read that.
-            raise InputError(
-                f"{self.name} has no trained {min(new)}, so it cannot be {head.description}. Fine-tune it first."
-            )
+            raise InputError(f"{self.name} has no trained {min(new)}, as {head.description} needs. Fine-tune it first.")
         return model.eval()
 
     def _add_adapter(self, model: Any) -> set[str]:

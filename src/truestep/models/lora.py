@@ -24,7 +24,6 @@ from truestep.models.settings import LoraSettings
 from truestep.models.transforms import Stage, Transform, forget_transforms, transform
 from truestep.models.unmerged import ADAPTER_WEIGHTS
 
-TOKEN_ROWS = "trainable_tokens_delta"  # In the names of the parameters that hold single tokens' rows.
 _TASK_TYPES = {
     "AutoModel": "FEATURE_EXTRACTION",
     "AutoModelForCausalLM": "CAUSAL_LM",
@@ -58,9 +57,7 @@ class Lora:
         whole = of_head | {name for name, _ in model.named_parameters() if name in new}
         tables = _named_tables(model, settings.lora_targets)
         whole |= {name for table in tables.values() for name, _ in model.get_submodule(table).named_parameters(table)}
-        layers, experts, self.notes = _targets(
-            model, tuple(name for name in settings.lora_targets if name not in tables)
-        )
+        layers, experts, self.notes = _targets(model, [name for name in settings.lora_targets if name not in tables])
         # peft loads a copy of each table that trained, so two that are one are both saved.
         tied = bool(tables) and model.get_output_embeddings() is not None and _is_tied(model)
         self._trains_tied_tables = tied
@@ -189,7 +186,7 @@ def _named_tables(model: Any, wanted: tuple[str, ...]) -> dict[str, str]:
     return {target: name for target in wanted for name in _table_names(model) if _ends_with(name, target)}
 
 
-def _targets(model: Any, wanted: tuple[str, ...]) -> tuple[list[str], list[str], list[Note]]:
+def _targets(model: Any, wanted: Sequence[str]) -> tuple[list[str], list[str], list[Note]]:
     """Find the layers to adapt, and the tensors that hold a layer's experts, by full names that match no other."""
     blocks = set(find_blocks(model)) - {averaging_block(model)}
     inside = {module for block in blocks for module in block.modules()}

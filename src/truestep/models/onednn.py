@@ -54,9 +54,8 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     # It ignores the bias's strides, and is a thousand times slower with a weight that has gaps or repeats.
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(
-        inputs, weight, bias if bias is None else bias.contiguous(), "none", [], ""
-    )
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def faster_layers(blocks: Sequence[nn.Module]) -> list[tuple[nn.Module, Wrapper]]:

@@ -84,9 +84,8 @@ class PaddedRunner(Runner):
         types = {} if inputs.token_type_ids is None else {"token_type_ids": inputs.token_type_ids}
         # A recomputed block would add its keys and values to a cache a second time.
         cache = {"use_cache": False} if hasattr(self.model.config.get_text_config(), "use_cache") else {}
-        return self.model(
-            input_ids=inputs.input_ids, attention_mask=inputs.attention_mask, return_dict=True, **types, **cache
-        )
+        ids, mask = inputs.input_ids, inputs.attention_mask
+        return self.model(input_ids=ids, attention_mask=mask, return_dict=True, **types, **cache)
 
     def rows_read(self, values: Tensor, inputs: PaddedBatch) -> Tensor:
         return values if inputs.read is None else values.flatten(0, 1).index_select(0, inputs.read)

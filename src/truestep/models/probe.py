@@ -12,7 +12,7 @@ from torch import nn
 from truestep.core.examples import Example, Tokens
 from truestep.core.patching import assigned, wrapped
 from truestep.models.architectures import block_stacks, find_blocks, text_model, tower_weights
-from truestep.models.runner import without_hub_kernels
+from truestep.models.wrapped import without_hub_kernels
 
 _LENGTHS = (13, 7, 9)  # The longest is no model's count of heads, nor a factor of its width.
 _SOURCE_LENGTHS = (6, 17, 14)  # Neither one of them nor their sum can be taken for a target's.

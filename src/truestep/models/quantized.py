@@ -80,9 +80,7 @@ def logical_sizes(model: nn.Module) -> dict[str, int]:
 def quantize(model: Any) -> list[Note]:
     """Pack the blocks' linear layers in NF4 with quantised scales. On the CPU, every layout gets the same bits."""
     blocks = [block for block in dict.fromkeys(find_blocks(model)) if block is not averaging_block(model)]
-    layers = [
-        layer for block in blocks for name, layer in block.named_modules() if is_dense(layer) and not is_router(name)
-    ]
+    layers = [one for block in blocks for name, one in block.named_modules() if is_dense(one) and not is_router(name)]
     if not layers:
         raise InputError("--quantize finds no linear layer in this model's blocks. Leave it out.")
     notes = [Note(f"Quantising {len(layers)} layers to 4 bits.")]

@@ -42,12 +42,8 @@ class ModelSettings(Settings):
 class LoraSettings(Settings):
     title = "methods"
 
-    lora_rank: int | None = setting(
-        None, "Train LoRA adapters of this rank, and freeze the rest.", at_least=1, at_most=2**16
-    )
-    lora_alpha: float | None = setting(
-        None, "LoRA's alpha; twice the rank if not given.", above=0, needs=("lora_rank",)
-    )
+    lora_rank: int | None = setting(None, "Train only LoRA adapters, of this rank.", at_least=1, at_most=2**16)
+    lora_alpha: float | None = setting(None, "LoRA's alpha; else twice the rank.", above=0, needs=("lora_rank",))
     lora_targets: tuple[str, ...] = setting(
         (),
         "The layers to adapt; all linear ones in the blocks if not given. Embeddings named here train in full.",
@@ -91,6 +87,4 @@ class GenerationSettings(Settings):
 
     def check(self) -> None:
         if self.temperature and (self.beams or 1) > 1:
-            raise InputError(
-                "--beams searches for the likeliest text, and --temperature samples one. Give one of them."
-            )
+            raise InputError("--beams searches for the likeliest text, and --temperature samples one. Give only one.")

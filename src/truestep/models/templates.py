@@ -24,9 +24,7 @@ def read_chat_template(source: str) -> Any:
         with reading(name, "tokenizer"):
             template = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False).chat_template
     if "messages" not in str(template):
-        raise InputError(
-            f"--chat-template {source} has no template that reads `messages`. Give a Jinja file, or a chat model."
-        )
+        raise InputError(f"--chat-template {source} has no template that reads `messages`. Give Jinja, or a model.")
     return template
 
 

@@ -38,8 +38,8 @@ def chunked_cross_entropy(
     transform: LogitTransform,
     by_row: bool = False,
 ) -> Tensor:
-    """`cross_entropy(transform(linear(hidden, weight, bias)), targets)` in fp32: summed, or `by_row`."""
-    if transform.scale != 1:  # On the narrow side.
+    """Compute `cross_entropy(transform(linear(hidden, weight, bias)), targets)` in fp32: summed, or `by_row`."""
+    if transform.scale != 1:  # Scale the hidden states, which are far smaller than the logits.
         hidden, bias = hidden * transform.scale, None if bias is None else bias * transform.scale
     function = _RowLosses if by_row else _SummedLoss
     return function.apply(hidden, weight, bias, targets, transform.softcap, torch.is_grad_enabled())
@@ -49,15 +49,8 @@ class _SummedLoss(torch.autograd.Function):
     """Takes each chunk's gradient while its logits are at hand, so they are neither kept nor computed twice."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        softcap: float | None,
-        train: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, weight, bias, targets, softcap, train = inputs
         needs = [train and needed for needed in ctx.needs_input_grad[:3]]
         losses, *ctx.gradients = _in_chunks(hidden, weight, bias, targets, softcap, computing_type(hidden), needs)
         return losses.sum()
@@ -73,15 +66,8 @@ class _RowLosses(torch.autograd.Function):
     """How much each row counts is not known until the backward pass. Only a head that trains needs its logits again."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        softcap: float | None,
-        train: bool,
-    ) -> Tensor:
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, weight, bias, targets, softcap, train = inputs
         ctx.softcap, ctx.dtype = softcap, computing_type(hidden)
         needs = [train and ctx.needs_input_grad[0], False, False]
         losses, ctx.of_hidden, _, _ = _in_chunks(hidden, weight, bias, targets, softcap, ctx.dtype, needs)

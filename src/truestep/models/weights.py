@@ -61,7 +61,6 @@ def _read_packed(name: str, files: list[Path], kind: Any, config: Any) -> tuple[
 
 
 def read_generation_config(model: Any, name: str) -> None:
-    if model.can_generate() and cached_file(
-        name, "generation_config.json", _raise_exceptions_for_missing_entries=False
-    ):
+    options = {"_raise_exceptions_for_missing_entries": False}
+    if model.can_generate() and cached_file(name, "generation_config.json", **options):
         model.generation_config = GenerationConfig.from_pretrained(name)

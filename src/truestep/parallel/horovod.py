@@ -21,14 +21,11 @@ class HorovodWorld(World):
         try:
             import horovod.torch as hvd
         except ImportError as error:
-            raise InputError(
-                f"Horovod cannot be imported ({error}). docs/distributed.md says how to build it."
-            ) from None
+            raise InputError(f"Horovod cannot be imported ({error}). docs/distributed.md tells how to build.") from None
         self.hvd: Any = hvd
         # horovodrun's own timeout is 30 s, and a process that hangs in Python only ever draws a warning.
-        os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = os.environ["HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"] = (
-            f"{seconds:.0f}"
-        )
+        for limit in ("GLOO_TIMEOUT", "STALL_SHUTDOWN_TIME"):
+            os.environ[f"HOROVOD_{limit}_SECONDS"] = f"{seconds:.0f}"
         os.environ["HOROVOD_STALL_CHECK_TIME_SECONDS"] = f"{min(60, max(1, seconds / 4)):.0f}"
         if device.type == "cuda":
             torch.cuda.set_device(device)

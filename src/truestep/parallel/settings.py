@@ -28,9 +28,7 @@ class HardwareSettings(Settings):
     deepspeed_stage: Literal[1, 2, 3] = setting(2, "DeepSpeed's ZeRO stage.", needs=("strategy", "deepspeed"))
     pipeline_stages: int = setting(1, "Processes over which the model's blocks are spread.", at_least=1)
     pipeline_schedule: Literal["1f1b", "interleaved"] = setting("1f1b", "The order of a pipeline's passes.")
-    tensor_parallel: int = setting(
-        1, "Processes over which each block's heads and feed-forward width are split.", at_least=1
-    )
+    tensor_parallel: int = setting(1, "Processes that share each block's heads and feed-forward width.", at_least=1)
     sync_batch_norm: bool = setting(False, "Let BatchNorm take its statistics over all processes. Needs GPUs.")
     process_timeout: float = setting(
         1800.0, "Seconds that a process waits for the others before the run fails.", at_least=1, at_most=10**6

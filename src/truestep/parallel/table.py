@@ -36,11 +36,3 @@ ROWS = {
 def strategy_names() -> list[str]:
     """The choices of --strategy. A pipeline and DeepSpeed's stages have flags of their own."""
     return list(dict.fromkeys(name.split()[0] for name in ROWS if name != "a pipeline"))
-
-
-def markdown() -> str:
-    lines = [["", "each process holds a part of", *(f"`{f}`" if f.startswith("-") else f for f in FEATURES)]]
-    lines.append(["---"] * len(lines[0]))
-    for name, row in ROWS.items():
-        lines.append([name, row.splits, *("no" if feature in row.lacks else "yes" for feature in FEATURES)])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -43,9 +43,7 @@ class ChoiceReader(Reader):
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
         # One naming holds for the whole file: where the choices are numbers, a single row would not tell which.
         head = [row.cells for row in islice(survey.table, 1000) if label_in(row.cells, self.schema)]
-        sample = [
-            (label_in(cells, self.schema), *_choices(cells, self.schema)) for cells in head if not is_header(cells)
-        ]
+        sample = [(label_in(one, self.schema), *_choices(one, self.schema)) for one in head if not is_header(one)]
         naming = max(NAMINGS, key=lambda way: sum(_find(label, way(*rest)) is not None for label, *rest in sample))
         if naming is NAMINGS[1] and "0" not in map(label_key, label_values(survey, self.schema)):
             warn(

@@ -75,9 +75,7 @@ class QuestionReader(Reader):
                 passage, answers = self.inputs(row.cells).texts[1], squad.answers_in(row.cells, label) or ()
             except InputError:  # The parser names the row.
                 continue
-            misplaced = (
-                one for one in answers if one.start is not None and not passage.startswith(one.text, one.start)
-            )
+            misplaced = (a for a in answers if a.start is not None and not passage.startswith(a.text, a.start))
             if any(squad.placed(answer, passage) for answer in misplaced):
                 moved.append(row.place)
         if moved:
@@ -102,8 +100,6 @@ class QuestionReader(Reader):
 
     def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
         for place, value in enumerate(inputs):
-            if not (
-                isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
-            ):
+            if not (isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(one, str) for one in value)):
                 raise wrong_input(place, value, "a question and a passage")
             yield Record((text_of(value[0]), value[1]))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from truestep.core.errors import InputError
+from truestep.core.errors import InputError, located
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import plural, say, warn
 from truestep.core.settings import Source, sources_in
@@ -48,9 +48,8 @@ class Reading:
 
     def account(self) -> str:
         reasons = [f"{len(places):,} {reason} ({listing(places, 3)})" for reason, places in self.left_out.items()]
-        return f"{self.name}: {plural(len(self.records), 'row')}" + (
-            f"; left out {', '.join(reasons)}." if reasons else "."
-        )
+        left_out = f"; left out {', '.join(reasons)}" if reasons else ""
+        return f"{self.name}: {plural(len(self.records), 'row')}{left_out}."
 
 
 def read_unlabelled(
@@ -61,10 +60,8 @@ def read_unlabelled(
 
     def rows() -> Iterator[tuple[Row, Record]]:
         for row in survey.table:
-            try:
+            with located(survey.table.name, row.place):
                 yield row, found.inputs(row.cells)._replace(place=row.place)
-            except InputError as error:
-                raise InputError(f"{survey.table.name}, {row.place}: {error}") from None
 
     return survey.table, found.schema, rows()
 

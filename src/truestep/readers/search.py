@@ -67,9 +67,7 @@ class SearchReader(Reader):
         """Deal the other rows' passages out as negatives, so that each query searches all passages of the file."""
         own = {passage for record in records for passage in record.target}
         more = list(dict.fromkeys(passage for record in others for passage in record.target if passage not in own))
-        return [
-            record._replace(target=(*record.target, *more[at :: len(records)])) for at, record in enumerate(records)
-        ]
+        return [one._replace(target=(*one.target, *more[at :: len(records)])) for at, one in enumerate(records)]
 
     def shown_target(self, record: Record) -> list[str]:
         return list(record.target)

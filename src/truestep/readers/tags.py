@@ -45,9 +45,8 @@ class TagReader(Reader):
         if spans := find_spans(clues):
             lists = [name for name, column in clues.survey.columns.items() if column.holds_lists]
             is_raw = not set(clues.known_columns(clues.known.text)) & set(lists)
-            return Schema(
-                self.schema.task, find_texts(clues if is_raw else replace(clues, known=NOTHING), lists)[:1], spans
-            )
+            texts = find_texts(clues if is_raw else replace(clues, known=NOTHING), lists)
+            return Schema(self.schema.task, texts[:1], spans)
         if clues.labelled:
             refuse_one_word_rows(clues.survey)
         words, tags = find_words_and_tags(clues)

@@ -5,8 +5,8 @@ import math
 import os
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,39 +74,28 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Around what a run writes."""
-    try:
-        with _as_os_errors():
-            yield
-    except OSError as error:
-        reason = error.strerror or first_line(error)
-        raise RunError(
-            f"could not write {path}: {reason}. Earlier checkpoints are whole; mend that, then continue with --resume."
-        ) from error
+def writing(path: Path) -> AbstractContextManager[None]:
+    """Report a failure to write one of a run's files."""
+    advice = "Earlier checkpoints are whole; mend that, then continue with --resume."
+    return _failing_as(
+        lambda error: RunError(f"could not write {path}: {error.strerror or first_line(error)}. {advice}")
+    )
+
+
+def writing_output(path: Path) -> AbstractContextManager[None]:
+    """Report a failure to write another command's output."""
+    return _failing_as(lambda error: file_error(error, f"cannot write {path}"))
 
 
 @contextmanager
-def writing_output(path: Path) -> Iterator[None]:
-    """Around what another command writes."""
-    try:
-        with _as_os_errors():
-            yield
-    except OSError as error:
-        raise file_error(error, f"cannot write {path}") from error
-
-
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """safetensors and tokenizers are written in Rust, and give the system's error as text."""
+def _failing_as(ours: Callable[[OSError], Exception]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        if type(error) not in (Exception, SafetensorError):
-            raise
-        if number := re.search(r"\(os error (\d+)\)", str(error)):
-            raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
+    except OSError as error:
+        raise ours(error) from error
+    except Exception as error:  # safetensors and tokenizers are written in Rust, and give the system's error as text.
+        if type(error) in (Exception, SafetensorError) and (number := re.search(r"\(os error (\d+)\)", str(error))):
+            raise ours(OSError(int(number[1]), os.strerror(int(number[1])))) from error
         if isinstance(error, SafetensorError):
-            raise OSError(first_line(error)) from error
+            raise ours(OSError(first_line(error))) from error
         raise

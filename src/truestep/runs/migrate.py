@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from truestep.core.examples import Schema
 from truestep.core.messages import Note
 from truestep.core.settings import Settings
 from truestep.core.yaml_file import read_mapping
@@ -93,7 +92,7 @@ class Migration:
     def announcement(self) -> list[Note]:
         return [Note(_GOES_ON, "warning")] if self.manifest else []
 
-    def schema(self, schema: Schema, tokenizer: Any) -> Schema:
+    def schema(self, schema: Any, tokenizer: Any) -> Any:
         """Cut answers where the run cut them: at the length wherever it fell, and a target after 512 tokens."""
         if not self.manifest:
             return schema

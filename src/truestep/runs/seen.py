@@ -55,9 +55,7 @@ def write_seen(run: Path, earlier: Seen, own: Seen) -> None:
         content |= {"origin": None, "origin_folder": os.path.relpath(folder, run.resolve()) if is_near else str(folder)}
     for part, seen in (("earlier", earlier), ("own", own)):
         digests = {"trained": seen.trained, "held": seen.held}
-        content[part] = {
-            name: base64.b64encode(one.astype(_DIGEST).tobytes()).decode() for name, one in digests.items()
-        }
+        content[part] = {key: base64.b64encode(one.astype(_DIGEST).tobytes()).decode() for key, one in digests.items()}
     RunFolder(run).write_json(SEEN_FILE, content)
 
 

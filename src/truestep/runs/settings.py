@@ -11,9 +11,7 @@ from truestep.core.settings import Settings, setting
 class RunSettings(Settings):
     title = "run"
 
-    out: str | None = setting(
-        None, "The run folder. Named from the model, task, method and seed if not given.", metavar="DIR"
-    )
+    out: str | None = setting(None, "The run folder. Else named from the model, task and seed.", metavar="DIR")
     eval_every: int | None = setting(None, "Steps between evaluations; each epoch if not given.", at_least=1)
     save_every: int | None = setting(
         None, "Steps between checkpoints; each epoch and every 15 minutes if not given.", at_least=1

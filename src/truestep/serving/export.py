@@ -64,9 +64,8 @@ def export(model: str, format: str, int8: bool, out: str) -> None:
             _write(network, source, draft, format, int8)
             task.head.write_files(draft)
             written = Pretrained(draft)
-            difference = float(
-                (_outputs(open_model(written, task, "cpu"), written, task) - expected).norm() / expected.norm()
-            )
+            found = _outputs(open_model(written, task, "cpu"), written, task)
+            difference = float((found - expected).norm() / expected.norm())
             if not difference <= (_INT8_TOLERANCE if int8 else _TOLERANCE):
                 advice = " Try without --int8." if int8 else ""
                 raise RunError(

@@ -35,9 +35,7 @@ def score_texts(predictor: Predictor, records: Sequence[Record], name: str, unse
     pairs = [(record, text) for record in records if (text := predictor.rows.expected(record))]
     if not pairs:
         raise InputError(f"{name}: no row ends with an answer to compare a generated one with.")
-    without = f", leaving out {len(records) - len(pairs):,} with no text as their last turn" * (
-        len(pairs) < len(records)
-    )
+    without = f", leaving out {n:,} with no text as their last turn" if (n := len(records) - len(pairs)) else ""
     say(f"{name}: generating for {plural(len(pairs), 'row')}{without}.")
     texts = [prediction.value for prediction in predictor.stream(record for record, _ in pairs)]
     score = text_scorer(texts, [reference for _, reference in pairs])

@@ -54,9 +54,7 @@ def unlearnt_outcomes(
     rows = [examples[row] for row in range(len(examples))]
     folds = generator("mistakes").permutation(groups.max() + 1)[groups] % _FOLDS
     logits = out_of_fold(features, len(task.head.output_names), probe_loss(task, rows), torch.from_numpy(folds)).numpy()
-    return {
-        row: task.scorer.outcome(logits[row : row + 1], rows[row].target) for row in np.flatnonzero(is_seen).tolist()
-    }
+    return {row: task.scorer.outcome(logits[[row]], rows[row].target) for row in np.flatnonzero(is_seen).tolist()}
 
 
 def write_mistakes(

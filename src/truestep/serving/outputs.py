@@ -58,9 +58,8 @@ def row_writer(target: Path, source: str) -> Iterator[Callable[[dict[str, Any]],
 
                 def write(row: dict[str, Any]) -> None:
                     nonlocal header_written
-                    table.writerows(
-                        map(_cell, cells) for cells in ([row.values()] if header_written else [row, row.values()])
-                    )
+                    lines = [row.values()] if header_written else [row, row.values()]
+                    table.writerows(map(_cell, cells) for cells in lines)
                     header_written = True
 
                 yield write

@@ -37,9 +37,8 @@ def predict(
     table, found, rows = read_unlabelled(file, predictor.reader, columns)
     originals, inputs = tee(rows)
     if is_json(target):
-        answers = part.annotated(
-            predictor, (([row.cells.get(name, "") for name in found.text], record) for row, record in inputs)
-        )
+        with_cells = (([row.cells.get(name, "") for name in found.text], record) for row, record in inputs)
+        answers = part.annotated(predictor, with_cells)
     else:
         answers = ((prediction, {}) for prediction in predictor.stream(record for _, record in inputs))
     count = empty = unsure = 0

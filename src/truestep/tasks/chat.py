@@ -1,20 +1,18 @@
 """Chat: learn the assistant's turns of a conversation."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from truestep.core.errors import InputError
+from truestep.core.errors import located
 from truestep.core.examples import Record, Schema, Usage
 from truestep.core.messages import Note, show
 from truestep.data.tokens.chat_template import TRAINING_DATE, ChatTemplate
 from truestep.data.tokens.omissions import Omissions
 from truestep.data.tokens.store import ExampleStore
 from truestep.data.tokens.transcripts import WHOLE_ANSWERS, Transcriber
+from truestep.models.loading import Pretrained
 from truestep.readers.chats import ChatReader
 from truestep.readers.conversation import ASSISTANT, Conversation
 from truestep.tasks.language import PROMPTS_AT_ONCE, CausalHead, Perplexity, VocabularyLoss, warn_if_cut_off
@@ -22,9 +20,6 @@ from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.predictor import LoadedModel, Prediction, RowPredictor
 from truestep.tasks.parts.schedule import WritingSchedule
 from truestep.tasks.task import Task
-
-if TYPE_CHECKING:
-    from truestep.models.loading import Pretrained
 
 CHAT_USAGE = Usage("text-generation", '[{"role": "user", "content": "A question"}]')
 
@@ -46,7 +41,7 @@ class ChatEncoder(Encoder):
         omissions = Omissions(template)
         for row, record in enumerate(records):
             conversation, place = Conversation.of(record), record.place or f"row {row + 1}"
-            with located_at(file := conversation.file, place):
+            with located(file := conversation.file, place):
                 conversation = omissions.answered(conversation, place)
                 turns = transcriber.turns(conversation)
                 omissions.check_answers(conversation, turns, place)
@@ -127,16 +122,8 @@ class ChatPredictor(RowPredictor):
         history, template, place = Conversation.of(record), omissions.template, record.place or "an input"
         if history.messages[-1].role == ASSISTANT:
             history = history.before(-1)
-        with located_at(None, place):
+        with located(None, place):
             return template.ids(template.opening(omissions.prompt(history, place)))
-
-
-@contextmanager
-def located_at(file: str | None, place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{file}, {place}: {error}" if file else f"{place}: {error}") from None
 
 
 TASK = Task(

@@ -120,9 +120,7 @@ def _class_weights(given: Sequence[str], labels: Sequence[str], targets: Sequenc
         except ValueError:
             weight = math.nan
         if not name or not 0 <= weight < math.inf or name in weights:
-            raise InputError(
-                f'--class-weights takes balanced, or NAME=W once for a class, with W from 0; got "{item}".'
-            )
+            raise InputError(f'--class-weights takes balanced, or NAME=W once for a class, W from 0; got "{item}".')
         if name not in labels:
             raise InputError(f'--class-weights: "{name}" is not one of the labels.{suggestion(name, labels)}')
         weights[name] = weight

@@ -1,20 +1,17 @@
 """Predicting tokens of the vocabulary: the parts that pretraining and instruction tuning share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import Tensor
 
 from truestep.core.forward import Outputs, Request
 from truestep.core.messages import plural, warn
 from truestep.tasks.parts.head import TaskHead
 from truestep.tasks.parts.loss import TokenLoss
 from truestep.tasks.parts.scorer import Scorer
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 LARGEST_EXPONENT = 700  # `math.exp` overflows just above it.
 PROMPTS_AT_ONCE = 256  # Enough to sort into batches of like length.
@@ -60,6 +57,5 @@ def predicts_next_token(config: Any, class_name: str) -> bool:
 
     if class_name.endswith("Decoder"):
         return class_name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    return class_name not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values() or getattr(
-        config, "causal", False
-    )
+    is_masked = class_name in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()
+    return not is_masked or getattr(config, "causal", False)

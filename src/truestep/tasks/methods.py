@@ -96,9 +96,8 @@ class Distillation:
 
     def sums(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         logits = outputs.logits.chunk(self.request.passes)
-        divergence = self.inner.divergence(
-            batch["teacher_logits"] / self.temperature, logits[0] / self.temperature, batch
-        )
+        softened = batch["teacher_logits"] / self.temperature, logits[0] / self.temperature
+        divergence = self.inner.divergence(*softened, batch)
         terms = self.inner.terms(logits, batch)
         terms["task"] = (1 - self.weight) * terms["task"]
         # Softening shrinks the gradient by the temperature's square.

@@ -1,13 +1,12 @@
 """Multiple choice. The model scores each choice, and the softmax runs across a question's, however many it has."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from truestep.core.examples import Example, Record, Schema
 from truestep.core.messages import Note
@@ -21,9 +20,6 @@ from truestep.tasks.parts.scorer import Resampler, Review, Scorer
 from truestep.tasks.scores.metrics import class_metrics, softmax
 from truestep.tasks.scores.verdicts import Verdict, answers, confident_mistakes, guessing, reliability
 from truestep.tasks.task import Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class ChoiceEncoder(Encoder):

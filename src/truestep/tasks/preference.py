@@ -4,14 +4,13 @@ An answer's reward is beta times how much likelier the model makes it than the s
 An example's sequences alternate between the chosen side and the rejected one. Most templates give each side just one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens
@@ -27,9 +26,6 @@ from truestep.tasks.parts.loss import Loss, Reference, Scores
 from truestep.tasks.parts.schedule import WritingSchedule
 from truestep.tasks.task import Missing, Task
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 BETA = 0.1
 REFERENCE = "reference"  # The starting model's log-probability of each sequence's targets.
 
@@ -38,15 +34,14 @@ class PreferenceEncoder(ChatEncoder):
     def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
         if self.tokenizer.eos_token is None:
             raise InputError(
-                "DPO needs a model that generates text. To have this one score answers, give --task reward."
+                "DPO needs a model that generates text. For this one to score answers, give --task reward."
             )
         sides = super().encode([side for record in records for side in _as_chats(record)], notes)
         for row, ((chosen, is_cut), (rejected, is_other_cut)) in enumerate(zip(sides, sides, strict=True)):
             is_cut |= is_other_cut
             # Either an answer is missing, or they differ only beyond the length.
-            is_void = is_cut and (
-                WHOLE_ANSWERS in self.schema.options or np.array_equal(chosen.target, rejected.target)
-            )
+            are_alike = np.array_equal(chosen.target, rejected.target)
+            is_void = is_cut and (WHOLE_ANSWERS in self.schema.options or are_alike)
             yield _compared(row, chosen, rejected, is_void), is_cut
 
 
@@ -130,9 +125,7 @@ TASK = Task(
     encoder=PreferenceEncoder(),
     head=ChatHead(),
     objective=PreferenceLoss(),
-    divergence=Missing(
-        "it compares each token's whole distribution, and DPO scores whole answers against its reference"
-    ),
+    divergence=Missing("it compares each token's distribution, and DPO scores whole answers against its reference"),
     reference=Reference(REFERENCE, lambda outputs, examples: _sums_by_sequence(outputs.log_probabilities, examples)),
     scorer=PreferenceScorer(),
     predictor=ChatPredictor(),

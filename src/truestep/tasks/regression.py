@@ -1,12 +1,11 @@
 """One number for each text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from truestep.core.examples import Example, Record, Schema, Usage
 from truestep.readers.labelled import NumberReader
@@ -18,9 +17,6 @@ from truestep.tasks.parts.scorer import Outcome, Resampler, Review, Scorer
 from truestep.tasks.scores.metrics import value_metrics, worst
 from truestep.tasks.scores.verdicts import NEXT_TO_NOTHING
 from truestep.tasks.task import Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _MOST_POINTS = 2000
 

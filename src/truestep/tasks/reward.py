@@ -3,15 +3,15 @@
 An example has the chosen side's sequence and then the rejected one's. To predict, it has one for each answer given.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
+from truestep.core.errors import located
 from truestep.core.examples import Example, Record, Tokens, Usage
 from truestep.core.messages import Note
 from truestep.data.tokens.answers import END_THINK, THINK, Turn
@@ -21,16 +21,12 @@ from truestep.data.tokens.tokenise import tokenise
 from truestep.readers.conversation import Conversation, Message
 from truestep.readers.layouts.pairs import Pair
 from truestep.readers.pairs import RewardReader
-from truestep.tasks.chat import located_at
 from truestep.tasks.pairs import PairScorer
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import SequenceHead
 from truestep.tasks.parts.loss import Loss, Scores, kl_divergence
 from truestep.tasks.parts.predictor import Prediction, RowPredictor
 from truestep.tasks.task import Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class RewardEncoder(Encoder):
@@ -41,7 +37,7 @@ class RewardEncoder(Encoder):
         omissions, file = None, None
         for row, record in enumerate(records):
             sides, place = _sides(record), record.place or f"row {row + 1}"
-            with located_at(file := sides[0].file, place):
+            with located(file := sides[0].file, place):
                 if is_encoder or all(len(side.messages) == 1 for side in sides):
                     encoded = [self._as_texts(side) for side in sides]
                 else:

@@ -1,11 +1,9 @@
 """Sequence to sequence: an encoder-decoder learns to write each row's target from its source."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens, Usage
 from truestep.core.messages import Note, plural, warn
 from truestep.data.tokens.tokenise import tokenise
+from truestep.models.loading import Pretrained
 from truestep.readers.formats.cells import quote
 from truestep.readers.sources import SourceReader
 from truestep.tasks.language import PROMPTS_AT_ONCE, Perplexity, VocabularyLoss, warn_if_cut_off
@@ -21,9 +20,6 @@ from truestep.tasks.parts.head import Stock, TaskHead
 from truestep.tasks.parts.predictor import LoadedModel, Prediction, RowPredictor
 from truestep.tasks.parts.schedule import WritingSchedule
 from truestep.tasks.task import Task
-
-if TYPE_CHECKING:
-    from truestep.models.loading import Pretrained
 
 _USUAL_TEXT = 512  # The tokens that a model may write, unless twice its longest target is more.
 # Of a model's generation config, what shapes its texts and would surprise someone who has not read it.
@@ -115,9 +111,7 @@ TASK = Task(
     name="seq2seq",
     reader=SourceReader(),
     encoder=SourceEncoder(),
-    head=WritingHead(
-        "AutoModelForSeq2SeqLM", "an encoder-decoder that writes text", vocabulary=True, encoder_decoder=True
-    ),
+    head=WritingHead("AutoModelForSeq2SeqLM", "an encoder-decoder for text", vocabulary=True, encoder_decoder=True),
     objective=VocabularyLoss(),
     scorer=Perplexity(),
     predictor=TargetPredictor(),

@@ -22,9 +22,7 @@ class MethodSettings(Settings):
     teacher_weight: float = setting(
         0.5, "The teacher's share of the loss; the labels get the rest.", above=0, at_most=1, needs=("teacher",)
     )
-    teacher_temperature: float = setting(
-        2.0, "Softens both models' outputs for distillation.", above=0, needs=("teacher",)
-    )
+    teacher_temperature: float = setting(2.0, "Softens both models' outputs.", above=0, needs=("teacher",))
     teacher_hidden_weight: float | None = setting(
         None, "The weight of a term that matches the teacher's hidden states.", at_least=0, needs=("teacher",)
     )

@@ -1,16 +1,18 @@
 """The tasks by name. A task's module is imported when it is used, so that `--help` needs none of them."""
 
+from __future__ import annotations
+
 import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Schema
 from truestep.core.settings import setting
 from truestep.readers.settings import ColumnSettings
 
 if TYPE_CHECKING:
+    from truestep.core.examples import Schema
     from truestep.models.loading import Pretrained
     from truestep.readers.reader import Reader
     from truestep.tasks.task import Task
@@ -36,20 +38,22 @@ def row_tasks() -> list[str]:
     return sorted(TASKS)
 
 
-def task_for(schema: Schema, tokenizer: Any = None) -> "Task":
+def task_for(schema: Schema, tokenizer: Any = None) -> Task:
     """Bind the schema's task to that schema and to a tokenizer."""
     return importlib.import_module((TASKS | CORPUS_TASKS)[schema.task]).TASK.given(schema, tokenizer)
 
 
-def task_named(name: str) -> "Task":
+def task_named(name: str) -> Task:
+    from truestep.core.examples import Schema  # With it comes NumPy.
+
     return task_for(Schema(name))
 
 
-def all_tasks() -> "Iterator[Task]":
+def all_tasks() -> Iterator[Task]:
     return map(task_named, TASKS | CORPUS_TASKS)
 
 
-def readers() -> "dict[str, Reader]":
+def readers() -> dict[str, Reader]:
     """Collect the reader of each task's models. A causal language model reads rows as chats."""
     found = {task.name: task_named(task.row_task or task.name).reader for task in all_tasks()}
     return {name: reader for name, reader in found.items() if reader}
@@ -61,7 +65,7 @@ def stock_schema(config: Any, class_name: str, labels: Any = None) -> Schema | N
     return next(filter(None, schemas), None)
 
 
-def trained_for(pretrained: "Pretrained") -> Schema | None:
+def trained_for(pretrained: Pretrained) -> Schema | None:
     """Find what a model was trained for: in truestep's own file, else as far as its other files tell."""
     published = (task.stock.published(pretrained) for task in all_tasks() if task.stock)
     class_name = (pretrained.config.architectures or [""])[0]

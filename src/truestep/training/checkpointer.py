@@ -59,9 +59,7 @@ class DiskCheckpointer:
         on_host = download_all(tensors) if self.in_background else lambda: tensors
 
         def write() -> str:
-            shards = {
-                key: shard._replace(values=one) for (key, shard), one in zip(state.items(), on_host(), strict=True)
-            }
+            shards = {key: state[key]._replace(values=one) for key, one in zip(state, on_host(), strict=True)}
             return self.checkpoints.write_part(step, self.world.rank, shards)
 
         self.world.on_main(self.checkpoints.begin)
@@ -111,9 +109,7 @@ class DiskCheckpointer:
     def load_weights(self, step: int, *, checked: bool = False) -> int:
         if step != self.engine.steps:
             if not checked and (damage := self.world.on_main(lambda: self.checkpoints.damage(step))):
-                raise RunError(
-                    f"{self.checkpoints.path(step)} cannot be read ({damage}). Load the run's model/ instead."
-                )
+                raise RunError(f"{self.checkpoints.path(step)} cannot be read ({damage}). Load the run's model/.")
             tensors = self.migration.tensors(Checkpoint(self.checkpoints.path(step)), self.engine.strategy)
             self.engine.strategy.load_state(tensors, optimizer=False)
         return step

@@ -25,10 +25,12 @@ class Space(NamedTuple):
     @classmethod
     def of(cls, spec: RunSpec, engine: Engine) -> Self:
         model = engine.outline() if engine.strategy.alters_model else engine.model
-        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        products, trained = spec.products, sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         slots = 2 * ("betas" in engine.optimizer.defaults) + bool(engine.optimizer.defaults.get("momentum"))
-        merged = sum(logical_sizes(model).values()) * (4 if spec.save_dtype == "fp32" else 2) * (spec.base is None)
-        return cls(4 * trained * (1 + slots), merged + 4 * trained * (spec.lora is not None))
+        merged = (
+            sum(logical_sizes(model).values()) * (4 if products.save_dtype == "fp32" else 2) * (products.base is None)
+        )
+        return cls(4 * trained * (1 + slots), merged + 4 * trained * (products.lora is not None))
 
     def require(self, folder: RunFolder, kept: int, saves: int) -> None:
         """Refuse a run that will write `saves` checkpoints and keep `kept` of them, if its disk is too small.

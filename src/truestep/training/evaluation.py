@@ -153,9 +153,8 @@ def unseen_scores(
 
 def scored_rows(task: Task, examples: Examples) -> list[int]:
     """List the row of each outcome. One that was cut before its first target has none."""
-    return [
-        row for row in range(len(examples)) if task.objective.units([task.objective.prepare(examples[row], 0, None)])
-    ]
+    loss = task.objective
+    return [row for row in range(len(examples)) if loss.units([loss.prepare(examples[row], 0, None)])]
 
 
 def _in_order(parts: list[dict[int, Result]]) -> list[Result]:

@@ -26,7 +26,6 @@ from truestep.training.allocator import freed_memory_kept
 from truestep.training.checkpointer import DiskCheckpointer, MemoryCheckpointer
 from truestep.training.disk import SaveClock, Space
 from truestep.training.evaluation import Current
-from truestep.training.fingerprint import identity_of
 from truestep.training.memory import plan_memory
 from truestep.training.prefetch import Prefetcher
 from truestep.training.selection import Selection, SetMetrics, log_line
@@ -50,13 +49,8 @@ class Loop:
         _refuse_idle_settings(spec)
         if not isinstance(callbacks, Sequence) or not all(isinstance(callback, Callback) for callback in callbacks):
             raise InputError("callbacks must be a list of truestep.Callback objects.")
-        self.engine, self.world, self.spec, self.settings, self.evaluate = (
-            engine,
-            engine.world,
-            spec,
-            settings,
-            evaluate,
-        )
+        self.engine, self.world, self.spec, self.settings = engine, engine.world, spec, settings
+        self.evaluate = evaluate
         if (total := settings.total_steps(spec.source.steps_per_epoch)) > _MOST_UPDATES:
             given = "--epochs" if settings.steps is None else "--steps"
             raise InputError(f"{given} asks for {total:.3g} updates, and the limit is {_MOST_UPDATES:.0e}. Give fewer.")
@@ -64,9 +58,7 @@ class Loop:
             warn(f"--warmup {settings.warmup:g} is longer than the run, so the learning rate never reaches --lr.")
         scheduler = spec.scheduler(engine.optimizer) if callable(spec.scheduler) else spec.scheduler
         if isinstance(scheduler, ReduceLROnPlateau):
-            raise InputError(
-                "the scheduler steps after every update and sees no metric, which ReduceLROnPlateau needs."
-            )
+            raise InputError("the scheduler steps after every update and sees no metric, as ReduceLROnPlateau needs.")
         if isinstance(spec.loss, ExampleLoss) and total:
             plan_memory(engine, spec.loss.runner, settings, int(max(getattr(spec.train, "lengths", [0]))))
         self.scheduler = scheduler or make_scheduler(settings, engine.optimizer, total)
@@ -78,7 +70,7 @@ class Loop:
         self.checkpointer: DiskCheckpointer | MemoryCheckpointer = MemoryCheckpointer(engine, self.selection)
         if self.folder is not None:
             self.checkpointer = DiskCheckpointer(
-                engine, self.selection, self.folder.checkpoints, settings.keep_checkpoints, spec.migration
+                engine, self.selection, self.folder.checkpoints, settings.keep_checkpoints, spec.resuming.migration
             )
         self.log = MetricsLog(self.folder.log if self.folder else None)
         trackers = map(tracker, dict.fromkeys(settings.track))
@@ -275,15 +267,15 @@ class Loop:
 
     def _begin(self, folder: RunFolder) -> None:
         config = self.state.settings
-        identity = self.spec.migration.identity(identity_of(config, self.spec.contents(self.engine)))
+        identity = self.spec.resuming.identity(config, self.engine)
         space = Space.of(self.spec, self.engine)
         self.world.on_main(lambda: _require_space(folder, space, self.spec, self.state))
-        self.world.on_main(lambda: folder.claim(self.settings, config, self.spec.derived, identity))
+        self.world.on_main(lambda: folder.claim(self.settings, config, self.spec.resuming.derived, identity))
         self.earlier_result = self.world.on_main(folder.result)
         if self.earlier_result is not None:
             say(f"The run in {folder.path} is complete; there is nothing to train.")
             return
-        show(self.spec.migration.announcement)
+        show(self.spec.resuming.migration.announcement)
         self.spec.begin(self.engine, folder, self.state.total_steps)
         if isinstance(self.checkpointer, DiskCheckpointer) and (progress := self.checkpointer.load_newest()):
             self.state.step, self.state.stop_requested = progress["step"], progress["stopped"]
@@ -307,7 +299,7 @@ class Loop:
         return max(signals)
 
     def _say_stopped(self) -> None:
-        saved = "" if self.folder is None else f" A checkpoint is saved. {self.spec.how_to_resume}"
+        saved = "" if self.folder is None else f" A checkpoint is saved. {self.spec.resuming.how}"
         say(f"Stopped at step {self.state.step} of {self.state.total_steps}.{saved}")
 
     def _notify(self, event: str, *details: Any) -> None:

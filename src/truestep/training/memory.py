@@ -72,9 +72,8 @@ class Size:
     def with_lora(self, *, quantized: bool) -> Self:
         blocks, rest = self.blocks.trained + self.blocks.frozen, self.rest.trained + self.rest.frozen
         each = _FOUR_BIT_BYTES if quantized else self.blocks.stored_bytes
-        return replace(
-            self, blocks=Part(blocks * _ADAPTER_SHARE, blocks, each), rest=Part(0, rest, self.rest.stored_bytes)
-        )
+        adapted = Part(blocks * _ADAPTER_SHARE, blocks, each)
+        return replace(self, blocks=adapted, rest=Part(0, rest, self.rest.stored_bytes))
 
 
 def estimate(size: Size, settings: TaskRunSettings, processes: int, device: torch.device) -> Memory:
@@ -99,9 +98,7 @@ def estimate(size: Size, settings: TaskRunSettings, processes: int, device: torc
 def _copies(blocks: Part, rest: Part, settings: TaskRunSettings, in_half: bool) -> float:
     """Count the bytes that stand beside the weights while they compute: half-precision copies, or gathered ones."""
     if settings.strategy not in ("fsdp", "zero2"):
-        return (
-            2 * in_half * sum(part.trained + part.frozen * (round(part.stored_bytes) == 4) for part in (blocks, rest))
-        )
+        return 2 * in_half * sum(one.trained + one.frozen * (round(one.stored_bytes) == 4) for one in (blocks, rest))
     each = 2 if in_half else 4
     gathered = each * blocks.trained + min(each, blocks.stored_bytes) * blocks.frozen
     # The embeddings and the head are gathered in fp32, and have a whole gradient until that is scattered.
@@ -173,9 +170,8 @@ def _remedies(
 def _capacity(device: torch.device, processes_here: int) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return (
-        torch.mps.recommended_max_memory() if device.type == "mps" else psutil.virtual_memory().total / processes_here
-    )
+    share = psutil.virtual_memory().total / processes_here
+    return torch.mps.recommended_max_memory() if device.type == "mps" else share
 
 
 def _bytes(weight: torch.Tensor) -> float:

@@ -76,9 +76,7 @@ class _Problem(NamedTuple):
         layers = [Layer(zeros(self.outputs, self.features.shape[1]), zeros(self.outputs))] * count
         least, best = math.inf, (PENALTIES[0], layers[0])
         for penalty in PENALTIES:
-            layers = [
-                self.solve(kept, penalty, layer, _ROUGHLY) for (kept, _), layer in zip(folds, layers, strict=True)
-            ]
+            layers = [self.solve(kept, penalty, one, _ROUGHLY) for (kept, _), one in zip(folds, layers, strict=True)]
             error = sum(self._loss(layer, left).item() for (_, left), layer in zip(folds, layers, strict=True))
             if error >= least:
                 break

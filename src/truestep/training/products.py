@@ -17,36 +17,36 @@ from truestep.models.saving import save_description, save_model
 from truestep.models.streaming import stream_model
 from truestep.runs.checkpoints import Checkpoint, Checkpoints
 from truestep.tasks.parts.scorer import Thresholds
+from truestep.tasks.task import Task
 from truestep.training.allocator import freed_memory_returned
-from truestep.training.spec import RunSpec
+from truestep.training.spec import Products
 
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MODEL = "model/"
 
 
-def save_own_model(spec: RunSpec, model: Any, draft: Path) -> None:
+def save_own_model(products: Products, model: Any, draft: Path) -> None:
     """Save the caller's model, which is whole and may be any module."""
-    if spec.lora is not None:
-        spec.lora.save(model, dict(model.named_parameters()), draft / "adapter")
-        spec.lora.merge(model)
-    save_model(model, spec.tokenizer, None, draft / "model")
+    if products.lora is not None:
+        products.lora.save(model, dict(model.named_parameters()), draft / "adapter")
+        products.lora.merge(model)
+    save_model(model, products.tokenizer, None, draft / "model")
 
 
-def save_in_parts(spec: RunSpec, model: Any, weights: Mapping[str, Tensor], draft: Path) -> None:
+def save_in_parts(products: Products, task: Task, model: Any, weights: Mapping[str, Tensor], draft: Path) -> None:
     """Save a model block by block. `model` is a copy on the meta device, and `weights` has the values."""
-    assert spec.task is not None
-    Thresholds.write(model.config, spec.task.schema)
-    if spec.lora is not None:
-        spec.lora.save(model, weights, draft / "adapter")
-    if spec.base is None:
+    Thresholds.write(model.config, task.schema)
+    if products.lora is not None:
+        products.lora.save(model, weights, draft / "adapter")
+    if products.base is None:
         with freed_memory_returned():
-            stream_model(model, weights, spec.tokenizer, spec.task.schema, draft / "model", _TYPES[spec.save_dtype])
-        spec.task.head.write_files(draft / "model")
+            stream_model(model, weights, products.tokenizer, task.schema, draft / "model", _TYPES[products.save_dtype])
+        task.head.write_files(draft / "model")
         return
     model.config.architectures = [type(model).__name__]
-    replace(spec.base, config=json.loads(model.config.to_json_string())).write(draft / "adapter")
-    save_description(spec.tokenizer, spec.task.schema, draft / "adapter")
-    spec.task.head.write_files(draft / "adapter")
+    replace(products.base, config=json.loads(model.config.to_json_string())).write(draft / "adapter")
+    save_description(products.tokenizer, task.schema, draft / "adapter")
+    task.head.write_files(draft / "adapter")
     if model.can_generate():
         with patched("saving"):
             model.generation_config.save_pretrained(draft / "adapter")

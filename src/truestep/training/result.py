@@ -12,15 +12,14 @@ from torch import nn
 
 from truestep.core.errors import InputError, RunError
 from truestep.core.examples import Usage
-from truestep.core.settings import Settings
 from truestep.models.quantized import logical_sizes
 from truestep.runs.files import writing
 from truestep.runs.folder import FORMAT_VERSION, RunFolder
 from truestep.runs.reports.card import write_model_card
 from truestep.runs.reports.report import write_report
-from truestep.tasks.task import Task
 from truestep.training.loop import Loop
 from truestep.training.selection import SetMetrics
+from truestep.training.spec import RunSpec
 
 
 @dataclass(frozen=True)
@@ -78,12 +77,7 @@ def _version(package: str) -> str:
 
 
 def write_products(
-    folder: RunFolder,
-    details: dict[str, Any],
-    analysis: dict[str, Any],
-    save: Callable[[Path], Any],
-    task: Task | None,
-    settings: Settings,
+    folder: RunFolder, details: dict[str, Any], analysis: dict[str, Any], save: Callable[[Path], Any], spec: RunSpec
 ) -> dict[str, Any]:
     """Write the run's products. `save` fills a draft of the folder, and may return more details.
 
@@ -93,9 +87,9 @@ def write_products(
     if analysis:
         folder.write_json("analysis.json", analysis)
     with writing(folder.model_folder / "README.md"):
-        write_model_card(folder.model_folder, details, task.usage if task else Usage())
+        write_model_card(folder.model_folder, details, spec.task.usage if spec.task else Usage())
     try:
-        write_report(folder.path, details, type(settings))
+        write_report(folder.path, details, type(spec.settings))
     except (InputError, RunError) as error:
         raise RunError(f"{error} The model is saved; --resume completes the run.") from error
     folder.write_json("result.json", details)

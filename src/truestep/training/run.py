@@ -21,8 +21,8 @@ from truestep.engine.optimizers import make_optimizer
 from truestep.engine.settings import EngineSettings
 from truestep.runs.folder import RunFolder
 from truestep.tasks.scores.intervals import intervals
-from truestep.training.advice import likely_cure
-from truestep.training.comparison import compared
+from truestep.tasks.task import Task
+from truestep.training.advice import compared, likely_cure
 from truestep.training.evaluation import Current, Evaluation, FiniteCheck, TaskEvaluator, unseen_scores
 from truestep.training.loop import Loop
 from truestep.training.products import save_in_parts, save_own_model, whole_weights
@@ -88,7 +88,7 @@ class Run:
         if spec.started is not None:
             updates = f"{plural(loop.state.total_steps, 'update')} of {spec.settings.batch_size}"
             examples = plural(len(spec.train or ()), "example")
-            say(f"{updates} over {examples}, {spec.details['execution']}, into {loop.state.out}.")
+            say(f"{updates} over {examples}, {spec.products.details['execution']}, into {loop.state.out}.")
             loop.seconds["setup"] = time.perf_counter() - spec.started
         with spec.loss.installed():
             loop.train(until)
@@ -111,9 +111,12 @@ class Run:
         with loop.timing("evaluation"):
             thresholds = self._tune_thresholds(step)
             spec = self.spec
-            if spec.analyse is not None and spec.evals:
+            if spec.products.analyse is not None and spec.evals:
                 evaluations = self._evaluations(step)
-                scores, analysis = _metrics(evaluations), spec.analyse(next(iter(evaluations.values())).outcomes)
+                scores, analysis = (
+                    _metrics(evaluations),
+                    spec.products.analyse(next(iter(evaluations.values())).outcomes),
+                )
             test = None if spec.test is None else spec.evaluator(spec.test, engine)
             findings = {"test": test and test.metrics, "thresholds": thresholds, **self._judge(evaluations, test)}
             findings |= self._unseen() | compared(self._before, scores, test and test.metrics, loop.selection.metric)
@@ -126,11 +129,11 @@ class Run:
             sets["test"] = spec.test
         examples = {name: len(dataset) for name, dataset in sets.items() if dataset is not None}
         task = spec.task and spec.task.name
-        details = describe(loop, model, step, scores, **findings, **spec.details, task=task, examples=examples)
+        details = describe(loop, model, step, scores, **findings, **spec.products.details, task=task, examples=examples)
         if (folder := loop.folder) is not None:
             details = self._save(folder, model, details, analysis)
-        if spec.in_place and spec.lora is not None and not engine.strategy.alters_model:
-            spec.lora.merge(model)
+        if spec.in_place and spec.products.lora is not None and not engine.strategy.alters_model:
+            spec.products.lora.merge(model)
         return RunResult.of(loop.state.out, details)
 
     def _tune_thresholds(self, step: int) -> dict[str, Any] | None:
@@ -154,9 +157,7 @@ class Run:
         if task is None or first is None:
             return {}
         ranges = {
-            "evaluations": {
-                name: intervals(task.scorer, one.outcomes, one.metrics) for name, one in evaluations.items()
-            },
+            "evaluations": {key: intervals(task.scorer, one.outcomes, one.metrics) for key, one in evaluations.items()},
             "test": test and intervals(task.scorer, test.outcomes, test.metrics),
         }
         warning = task.scorer.shortcoming(first.outcomes) if loop.state.step else None
@@ -169,9 +170,7 @@ class Run:
         spec = self.spec
         if not spec.unseen or spec.task is None:
             return {}
-        found = {
-            name: unseen_scores(spec.evaluator, spec.task, rows, self.engine) for name, rows in spec.unseen.items()
-        }
+        found = {key: unseen_scores(spec.evaluator, spec.task, rows, self.engine) for key, rows in spec.unseen.items()}
         return {"unseen": {"test": found.pop(None, None), "evaluations": found}}
 
     def _has_finite_loss(self) -> bool:
@@ -187,21 +186,21 @@ class Run:
     def _save(
         self, folder: RunFolder, model: nn.Module, details: dict[str, Any], analysis: dict[str, Any]
     ) -> dict[str, Any]:
-        spec, engine = self.spec, self.engine
+        spec, products, engine = self.spec, self.spec.products, self.engine
         with ExitStack() as stack:
-            write = partial(save_own_model, spec, model)
+            write = partial(save_own_model, products, model)
             if not spec.in_place:
                 engine.release()
-                weights = stack.enter_context(whole_weights(engine, folder.path, frozen=spec.base is None))
-                write = partial(save_in_parts, spec, model, weights)
+                weights = stack.enter_context(whole_weights(engine, folder.path, frozen=products.base is None))
+                write = partial(save_in_parts, products, cast(Task, spec.task), model, weights)
 
             def save(draft: Path) -> dict[str, Any] | None:
                 write(draft)
-                return spec.addendum and spec.addendum(details, draft / ("model" if spec.base is None else "adapter"))
+                return spec.addendum and spec.addendum(
+                    details, draft / ("model" if products.base is None else "adapter")
+                )
 
-            return engine.world.on_main(
-                partial(write_products, folder, details, analysis, save, spec.task, spec.settings)
-            )
+            return engine.world.on_main(partial(write_products, folder, details, analysis, save, spec))
 
 
 def _metrics(evaluations: dict[str, Evaluation]) -> SetMetrics:

@@ -49,9 +49,7 @@ class Selection:
     def best(self, among: Collection[int] | None = None) -> int | None:
         """Of equal scores, the one with the lower loss."""
         steps = [step for step in self.evaluations if among is None or step in among]
-        return min(
-            steps, key=lambda step: (self._badness(step, self.metric), self._badness(step, "loss")), default=None
-        )
+        return min(steps, key=lambda at: (self._badness(at, self.metric), self._badness(at, "loss")), default=None)
 
     def without_gain(self) -> int:
         """Evaluations since the metric last improved."""

@@ -20,9 +20,37 @@ from truestep.runs.folder import RunFolder
 from truestep.runs.migrate import Migration
 from truestep.tasks.task import Task
 from truestep.training.evaluation import Evaluation
+from truestep.training.fingerprint import identity_of
 from truestep.training.settings import TaskRunSettings
 
 Scheduler = LRScheduler | Callable[[Optimizer], LRScheduler]
+
+
+@dataclass(frozen=True)
+class Resuming:
+    """What a run records of itself, so that it can go on after a stop."""
+
+    # Digests, by a name such as "training data", of what it must find unchanged. It may ask the engine.
+    contents: Callable[[Any], dict[str, str]] = lambda engine: {}
+    derived: Sequence[str] = ()  # The settings that were not given, and follow from others.
+    migration: Migration = field(default_factory=Migration)
+    how: str = "Run it again with resume=True to continue."
+
+    def identity(self, config: Mapping[str, Any], engine: Engine | None) -> dict[str, dict[str, Any]]:
+        return self.migration.identity(identity_of(config, self.contents(engine)))
+
+
+@dataclass(frozen=True)
+class Products:
+    """What is saved with the model, and how."""
+
+    tokenizer: Any = None
+    lora: Lora | None = None
+    base: Base | None = None  # Where the adapter is saved alone. Its config is filled in then.
+    save_dtype: str = "fp32"
+    details: Mapping[str, Any] = field(default_factory=dict)  # For result.json.
+    # From the first evaluation set's outcomes to analysis.json.
+    analyse: Callable[[Sequence[Any]], dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +60,9 @@ class RunSpec:
     loss: BatchLoss[Any]
     evaluator: Callable[[Any, Engine], Evaluation]
     settings: TaskRunSettings
-
+    resuming: Resuming
+    products: Products
+    task: Task | None = None
     train: Sized | None = None
     evals: Mapping[str, Sized] = field(default_factory=dict)  # The first decides the best model.
     test: Sized | None = None
@@ -44,26 +74,9 @@ class RunSpec:
     scheduler: Scheduler | None = None  # and likewise.
     # Whether the model is the caller's, who goes on to use it and the engine.
     in_place: bool = False
-
     # Called once while the model has its first weights, with the run's folder and its number of updates.
     begin: Callable[[Engine, RunFolder | None, int], None] = lambda engine, folder, steps: None
-
-    # Digests, by a name such as "training data", of what a resumed run must find unchanged.
-    contents: Callable[[Engine], dict[str, str]] = lambda engine: {}
-    derived: Sequence[str] = ()  # The settings that were not given, and follow from others.
-    migration: Migration = field(default_factory=Migration)
     notes: Sequence[Note] = ()  # From setting it up. The run shows them.
-    how_to_resume: str = "Run it again with resume=True to continue."
-
-    # What is saved with the model.
-    task: Task | None = None
-    tokenizer: Any = None
-    lora: Lora | None = None
-    base: Base | None = None  # Where the adapter is saved alone. Its config is filled in then.
-    save_dtype: str = "fp32"
-    details: Mapping[str, Any] = field(default_factory=dict)  # For result.json.
     started: float | None = None  # By `time.perf_counter`, if setting up is to be reported.
-    # From the first evaluation set's outcomes to analysis.json.
-    analyse: Callable[[Sequence[Any]], dict[str, Any]] | None = None
     # More for result.json. It gets the details so far and the saved model's folder, on the first process alone.
     addendum: Callable[[dict[str, Any], Path], dict[str, Any]] | None = None

@@ -34,10 +34,6 @@ class Teacher(NamedTuple):
     model: str
     hidden_weight: float | None
 
-    @classmethod
-    def of(cls, settings: TaskRunSettings) -> "Teacher | None":
-        return cls(settings.teacher, settings.teacher_hidden_weight) if settings.teacher else None
-
 
 def task_loss(
     model: Any,
@@ -50,6 +46,7 @@ def task_loss(
     """Add the adapters, choose the runner and build the objective. `samples` are for the start-up comparison."""
     if task.head.encoder_decoder:
         _refuse_split_blocks(settings)
+    teacher = teacher or (Teacher(settings.teacher, settings.teacher_hidden_weight) if settings.teacher else None)
     method = _method(task, settings) if settings.method or teacher else None
     world, lora, notes = join(settings), None, []
     if is_quantized(model) and settings.lora_rank is None:
@@ -58,9 +55,7 @@ def task_loss(
         # Adapters cannot make a model write a token whose row was never trained, so such rows train with them.
         if tokens := task.head.untrained_tokens(model):
             names = ", ".join(task.tokenizer.convert_ids_to_tokens(tokens))
-            notes.append(
-                Note(f"The model has not learnt to end a turn, so the rows of {names} train with the adapters.")
-            )
+            notes += [Note(f"The model has not learnt to end a turn, so the rows of {names} train with the adapters.")]
         lora = Lora(model, settings, settings.seed, new_weights, task.head, tokens)
         notes += lora.notes
     options = {"seed": settings.seed, "recompute": settings.gradient_checkpointing}
@@ -137,9 +132,8 @@ def own_loss_differs(model: Any, task: Task, sample: Example) -> str | None:
         own = model(input_ids=ids, labels=labels, return_dict=True).loss.item()
     if not math.isfinite(ours + own) or math.isclose(ours, own, rel_tol=1e-3, abs_tol=1e-5):
         return None
-    return (
-        f"on a sample, this {model.config.model_type} model's own loss is {own:.4g} and the {task.name} loss {ours:.4g}"
-    )
+    kind = model.config.model_type
+    return f"on a sample, this {kind} model's own loss is {own:.4g} and the {task.name} loss {ours:.4g}"
 
 
 def _teacher(asked: Teacher, model: Any, task: Task, samples: Sequence[Example], settings: TaskRunSettings) -> Runner:

@@ -20,7 +20,7 @@ from truestep.data.corpus.documents import Documents
 from truestep.data.corpus.settings import CorpusSettings
 from truestep.data.holdout import DEFAULT_MOST, DEFAULT_SHARE
 from truestep.data.names import named_sets
-from truestep.data.tokens.special_tokens import special_tokens
+from truestep.data.tokens.tokenise import special_tokens
 from truestep.readers.formats.hub import other_splits
 
 _DOCUMENTS_AT_ONCE = 1 << 16

@@ -22,13 +22,9 @@ class CorpusSettings(Settings):
         None, "Predict each next token, as GPT does, or hidden tokens, as BERT does. Follows the model if not given."
     )
     from_scratch: bool = setting(False, "Take the model's config and tokenizer, but start from random weights.")
-    text: tuple[str, ...] = setting(
-        (), "The column that holds a table's documents. Inferred if not given.", metavar="COL"
-    )
+    text: tuple[str, ...] = setting((), "The column with a table's documents. Inferred if not given.", metavar="COL")
     encoding: str | None = setting(None, "The files' text encoding, such as cp1252. Detected if not given.")
-    group: Literal["document", "none"] = setting(
-        "document", "Whether the hold-out takes whole documents, or single sequences."
-    )
+    group: Literal["document", "none"] = setting("document", "Hold out whole documents, or single sequences.")
     max_length: int | None = setting(
         None,
         "The length that documents are cut into. The smaller of 512 and the model's limit if not given.",

@@ -94,9 +94,8 @@ class Omissions:
         contents, reasonings = dropped_parts(template, history)
         if movable := {at: role for at in contents if (role := history.messages[at].role) not in ("user", ASSISTANT)}:
             for role in movable.values():
-                self._inform(
-                    f"the chat template drops a {quote(role)} message, so it is joined to the user's turn", place
-                )
+                dropped = f"the chat template drops a {quote(role)} message"
+                self._inform(f"{dropped}, so it is joined to the user's turn", place)
             history = joined_to_user(history, movable)
             contents, reasonings = dropped_parts(template, history)
         findings = [

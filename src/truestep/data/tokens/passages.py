@@ -36,9 +36,8 @@ def in_windows(pairs: Iterable[tuple[str, ...]], tokenizer: Any, max_length: int
         raise InputError("this model's tokenizer cannot tell where its tokens stand in a text. Choose another model.")
     room = max_length - tokenizer.num_special_tokens_to_add(pair=True)
     if room < 2:
-        raise InputError(
-            f"--max-length {max_length} leaves no room for text; this model needs {max_length - room + 2} or more."
-        )
+        fewest = max_length - room + 2
+        raise InputError(f"--max-length {max_length} leaves no room for text; this model needs {fewest} or more.")
     pairs = iter(pairs)
     while chunk := list(islice(pairs, CHUNK)):
         with state_kept(tokenizer):

@@ -109,3 +109,12 @@ def _tokens(encoded: Any, at: int, tokenizer: Any) -> Tokens:
 def _filler(tokenizer: Any) -> int:
     """The one token of a text that gives none: a model cannot read an empty sequence."""
     return next((token for token in (tokenizer.eos_token_id, tokenizer.unk_token_id) if token is not None), 0)
+
+
+def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer puts before a text, and those that it puts after."""
+    with state_kept(tokenizer):
+        encoded = tokenizer("a", return_special_tokens_mask=True)
+    ids, is_added = encoded["input_ids"], encoded["special_tokens_mask"]
+    start = is_added.index(0)
+    return ids[:start], ids[start + is_added.count(0) :]

@@ -65,9 +65,7 @@ class Transcriber:
                 self._split_white_space(ids, spans, start)
         # A token goes by its last character, since it may begin with the space that ends the prompt.
         ends = np.array([end for _, end in spans])
-        targets: list[Integers] = [
-            np.flatnonzero((start < ends[1:]) & (ends[1:] <= end)) + 1 for start, end in transcript.answers
-        ]
+        targets = [np.flatnonzero((start < ends[1:]) & (ends[1:] <= end)) + 1 for start, end in transcript.answers]
         return np.array(ids, dtype=np.int32), targets
 
     def _split_white_space(self, ids: list[int], spans: list[tuple[int, int]], start: int) -> None:

@@ -50,9 +50,7 @@ class Eager:
         """Apply the settings that hold for any pass, in training or evaluation."""
         with self.strategy.world.watched(), ExitStack() as stack:
             if self.settings.fp32_outputs:
-                stack.enter_context(
-                    wrapped([(self.strategy.model, lambda forward, *a, **k: to_fp32(forward(*a, **k)))])
-                )
+                stack.enter_context(wrapped([(self.strategy.model, lambda stock, *a, **k: to_fp32(stock(*a, **k)))]))
             if self.settings.deterministic and not torch.are_deterministic_algorithms_enabled():
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)

@@ -31,9 +31,7 @@ class HalfWeights:
             named = experts.named_parameters(recurse=False)
             self._places += [(experts, name, weight) for name, weight in named if weight.ndim == 3]
         self._places = [place for place in self._places if not has_hooks(place[2])]  # A copy would pass them by.
-        self._copies = {
-            weight: nn.Parameter(weight.detach().to(dtype), weight.requires_grad) for _, _, weight in self._places
-        }
+        self._copies = {one: nn.Parameter(one.detach().to(dtype), one.requires_grad) for _, _, one in self._places}
         self._trained = [weight for weight in self._copies if weight.requires_grad]
         for weight in self._trained:
             self._copies[weight].register_post_accumulate_grad_hook(partial(_pass_on, weight, on_gradient))

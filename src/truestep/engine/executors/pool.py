@@ -20,9 +20,8 @@ _FP32_SLOWDOWN = 14
 def launch_bound_tokens(block: BlockSize, device: torch.device, dtype: torch.dtype) -> int:
     """Estimate the most tokens that the GPU gets through faster than the host can launch their kernels."""
     properties = torch.cuda.get_device_properties(device)
-    operations = (
-        _OPERATIONS_WHILE_LAUNCHING * properties.multi_processor_count / (1 if properties.major in (9, 10) else 2)
-    )
+    slowness = 1 if properties.major in (9, 10) else 2
+    operations = _OPERATIONS_WHILE_LAUNCHING * properties.multi_processor_count / slowness
     products = 6 * block.weights * (_FP32_SLOWDOWN if dtype == torch.float32 else 1)
     return int(operations / (products + _OPERATIONS_PER_WIDTH * block.width))
 

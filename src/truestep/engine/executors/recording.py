@@ -28,9 +28,8 @@ class Recording:
     ) -> None:
         """`weights` is the context in which the passes run in half precision."""
         self.passes, self.strategy, self.runner, self.weights = passes, passes.strategy, passes.runner, weights
-        self.most_tokens = launch_bound_tokens(
-            self.runner.block_size, self.runner.device, self.strategy.precision.dtype
-        )
+        device = self.runner.device
+        self.most_tokens = launch_bound_tokens(self.runner.block_size, device, self.strategy.precision.dtype)
         self.allowance = max(_FEWEST_GRAPHS, total_steps // _STEPS_FOR_EACH_GRAPH)  # Graphs still to record.
         self._rounding: Tensor | None = None  # Each gradient's distance from fp32, as a share of its norm.
 

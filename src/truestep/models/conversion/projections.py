@@ -65,9 +65,7 @@ def key_freedom(model: Any, count: int) -> Freedom:
     paths, own, blocks = find_projections(model), stock_heads(model), sharing_blocks(model)
     if own % count:
         choices = ", ".join(str(divisor) for divisor in range(1, own + 1) if own % divisor == 0)
-        raise InputError(
-            f"--kv-heads {count} does not divide the model's {own} key-value heads. Choose from {choices}."
-        )
+        raise InputError(f"--kv-heads {count} does not divide the model's {own} key-value heads. Try one of {choices}.")
     run = partial(outputs_of, model, [block.get_submodule(paths.output) for block in blocks])
     is_plain = all(type(block.get_submodule(path)) is nn.Linear for block in blocks for path in paths)
     if not (is_plain and _runs_narrower(model, paths, count, run)):

@@ -30,9 +30,7 @@ class Reach:
         for batch in self.keys.batches:
             places = np.arange(batch.lengths.max())
             hidden = places > places[:, None] if causal else places >= batch.lengths[:, None, None, None]
-            self.masks.append(
-                upload(np.where(hidden, -math.inf, 0).astype(np.float32), device) if hidden.any() else None
-            )
+            self.masks.append(upload(np.where(hidden, -math.inf, 0).astype("f4"), device) if hidden.any() else None)
 
 
 class Packing(NamedTuple):

@@ -39,9 +39,7 @@ class PaddedPairRunner(Runner):
         super().__init__(model, **options)
         self.stacks = {"source": model.get_encoder(), "target": model.get_decoder()}
         scopes = {*self.stacks.values(), *self.blocks}
-        self._scopes = {
-            module: Site(self.seed, name, name) for name, module in model.named_modules() if module in scopes
-        }
+        self._scopes = {one: Site(self.seed, name, name) for name, one in model.named_modules() if one in scopes}
 
     def learn_dropout(self, probe: Sequence[Example]) -> None:
         """There is nothing to learn: a tensor's shape tells what its axes are."""

@@ -142,9 +142,8 @@ class PackedRunner(Runner):
 
     def changes(self) -> Iterator[AbstractContextManager[None]]:
         yield from super().changes()
-        yield assigned(
-            self.model.config.get_text_config(), "_attn_implementation_internal", implementation_for(self.model)
-        )
+        config = self.model.config.get_text_config()
+        yield assigned(config, "_attn_implementation_internal", implementation_for(self.model))
         yield from (assigned(module, "keyed_dropout_site", site) for module, site in self.sites.items())
 
 

@@ -1,10 +1,8 @@
 """What the engine asks of a strategy, and how a single process answers."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -14,10 +12,10 @@ from torch.optim import Optimizer
 from truestep.core.errors import InputError
 from truestep.core.precision import Precision, cast_weights
 from truestep.core.splits import TensorPlan
-from truestep.core.state import Gradients, PenaltyTerm, Shard, assemble
+from truestep.core.state import Gradients, PenaltyTerm
 from truestep.core.weights import is_stored, widen
 from truestep.parallel.settings import HardwareSettings
-from truestep.parallel.strategies.optimizer_state import load_optimizer_state, optimizer_state
+from truestep.parallel.strategies.state import StateHolder
 from truestep.parallel.world import World
 
 MicroBatch = TypeVar("MicroBatch")
@@ -36,7 +34,7 @@ class Setup:
     tensor_plan: TensorPlan | None = None
 
 
-class Strategy:
+class Strategy(StateHolder):
     """One update is `accumulate`, `reduce`, then `apply` or `discard`. Subclasses spread these over processes."""
 
     name: ClassVar[str] = "single"
@@ -57,11 +55,6 @@ class Strategy:
         self.optimizer = self.make_optimizer(setup.optimizer)
         self._frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
         self.follow_optimizer()
-
-    @property
-    def everyone(self) -> World:
-        """All processes. Under tensor parallelism, `world` has those alone that hold the same part of each layer."""
-        return self.world
 
     def follow_optimizer(self) -> None:
         """Take on what the optimizer trains beyond the weights known so far: thawed layers, or a loss's own."""
@@ -154,46 +147,6 @@ class Strategy:
     def discard(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
-
-    def state(self, *, frozen: bool = False, optimizer: bool = True) -> dict[str, Shard]:
-        """This process's part of the train state: what trains and the buffers, and if asked the frozen weights."""
-        if self.replica:
-            return {}
-        state = {f"model/{name}": tensor for name, tensor in self.model_tensors(frozen=frozen).items()}
-        if optimizer:
-            state |= optimizer_state(self.optimizer, self.parameters)
-        return {key: Shard.whole(tensor) for key, tensor in state.items()}
-
-    def whole_state(self, only: str | None = None, **parts: bool) -> dict[str, Tensor]:
-        """A copy of every process's `state`, or of one key of it, put together on the host."""
-        state = {key: shard for key, shard in self.state(**parts).items() if only in (None, key)}
-        own = {key: shard._replace(values=shard.values.to("cpu", copy=True)) for key, shard in state.items()}
-        shards: dict[str, list[Shard]] = defaultdict(list)
-        for part in self.everyone.gather(own):
-            for key, shard in part.items():
-                shards[key].append(shard)
-        return {key: assemble(pieces) for key, pieces in shards.items()}
-
-    @torch.no_grad()
-    def load_state(self, state: Mapping[str, Tensor], *, optimizer: bool = True) -> None:
-        """Take this process's part of whole tensors, which `state` may read from disk one at a time."""
-        for name, tensor in self.model_tensors(frozen=True).items():
-            if f"model/{name}" in state:
-                tensor.copy_(state[f"model/{name}"])
-        if optimizer:
-            load_optimizer_state(self.optimizer, self.parameters, state)
-
-    def model_tensors(self, *, frozen: bool) -> dict[str, Tensor]:
-        """Parameters and persistent buffers; a tied weight stands once, under its first name."""
-        return {**dict(self.model.named_parameters() if frozen else ()), **self.parameters, **self.buffers()}
-
-    def buffers(self) -> dict[str, Tensor]:
-        return {name: self.model.get_buffer(name) for name in self._buffer_names}
-
-    @cached_property
-    def _buffer_names(self) -> list[str]:
-        persistent = self.model.state_dict(keep_vars=True)
-        return [name for name, _ in self.model.named_buffers() if name in persistent]
 
 
 def elementwise(optimizer: Optimizer, user: str) -> Optimizer:

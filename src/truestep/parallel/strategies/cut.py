@@ -83,9 +83,7 @@ class Cut:
 
         def leave(_: nn.Module, args: tuple[Any, ...]) -> None:
             if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
-                raise InputError(
-                    "a pipeline's blocks must each take one floating-point tensor as their first argument."
-                )
+                raise InputError("a pipeline's blocks must each take one floating-point tensor as the first argument.")
             raise Handover(args[0])
 
         def skip_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,8 +17,8 @@ from truestep.core.errors import InputError, require
 from truestep.core.state import Shard
 from truestep.core.weights import is_stored, widen
 from truestep.parallel.strategies.base import OptimizerFactory, Result, Setup, elementwise
-from truestep.parallel.strategies.optimizer_state import PLAIN, optimizer_state
 from truestep.parallel.strategies.sharded import Sharded
+from truestep.parallel.strategies.state import PLAIN, optimizer_state
 
 _LARGEST_BUCKET = 2**26  # Elements. DeepSpeed's default takes 2 GB, whatever the model.
 

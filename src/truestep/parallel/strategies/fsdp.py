@@ -19,8 +19,8 @@ from truestep.core.precision import NORMS, cast_weights, in_fp32
 from truestep.core.state import Shard
 from truestep.core.weights import HALF
 from truestep.parallel.strategies.base import MicroBatch, OptimizerFactory, Result, Setup
-from truestep.parallel.strategies.optimizer_state import load_optimizer_state, optimizer_state
 from truestep.parallel.strategies.sharded import Sharded
+from truestep.parallel.strategies.state import load_optimizer_state, optimizer_state
 
 
 class FullySharded(Sharded):

@@ -112,9 +112,7 @@ class Pipeline(Strategy):
                 before = [(buffer, buffer.clone()) for buffer in self.buffers().values()] if training else []
                 needs = dict.fromkeys(waiting, 0)
                 self._schedule([_Stage(self, stage, waiting, results, needs, training) for stage in self.stages])
-                sizes = combine(
-                    torch.tensor(list(needs.values()), device=self.world.device), "max", self.group
-                ).tolist()
+                sizes = combine(torch.tensor([*needs.values()], device=self.world.device), "max", self.group).tolist()
                 waiting = {index: waiting[index] for index, size in zip(needs, sizes, strict=True) if size}
                 if waiting:
                     self.wire.grow(max(sizes))

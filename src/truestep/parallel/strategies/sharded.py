@@ -60,9 +60,7 @@ class Sharded(Strategy, ABC):
         self, micro_batches: Sequence[MicroBatch], run: Callable[[MicroBatch], Result], filler: MicroBatch | None
     ) -> list[Result]:
         assert filler is not None
-        results = [
-            self.forward(partial(run, micro_batch)) for micro_batch, _, _ in self._in_step(micro_batches, filler)
-        ]
+        results = [self.forward(partial(run, one)) for one, _, _ in self._in_step(micro_batches, filler)]
         return results[: len(micro_batches)]
 
     def forward(self, run: Callable[[], Result]) -> Result:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from truestep.core.state import Shard
 from truestep.parallel.strategies.base import Setup
 from truestep.parallel.strategies.ddp import DataParallel
-from truestep.parallel.strategies.optimizer_state import load_optimizer_state, optimizer_state
+from truestep.parallel.strategies.state import load_optimizer_state, optimizer_state
 
 
 class Zero1(DataParallel):

@@ -130,9 +130,7 @@ def number_reader(column: Collection[str]) -> Callable[[str], float | None]:
             raise InputError(f"the comma in {quote(cell)} may mark decimals or thousands. Write it like 1250 or 1.25.")
         # Targets are 32-bit floats.
         if not form.fullmatch(text) or abs(number := float(text.translate(marks))) > 3e38:
-            raise InputError(
-                f"{quote(cell)} is not a number like the others in its column. Correct it or leave it empty."
-            )
+            raise InputError(f"{quote(cell)} is not a number like the others in its column. Correct or empty it.")
         return number
 
     return read

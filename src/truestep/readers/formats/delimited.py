@@ -57,9 +57,7 @@ class Delimited:
         spanning: dict[bool, int] = {}  # The first row of several lines, by whether these are rows themselves.
         # Spaces between a closing quote and the delimiter are harmless, but the strict reader refuses them.
         padded = re.compile(f'" +(?={re.escape(self.delimiter)}|$)')
-        reader = _reader(
-            (padded.sub('"', line) if '" ' in line else line for line in self.file.lines()), self.delimiter
-        )
+        reader = _reader((padded.sub('"', one) if '" ' in one else one for one in self.file.lines()), self.delimiter)
         try:
             for cells in reader:
                 if reader.line_num > start:

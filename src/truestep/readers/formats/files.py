@@ -28,9 +28,7 @@ class File:
         self._encoding = encoding
         if not os.path.isfile(self.path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
             found = os.path.exists(self.path)  # noqa: PTH110
-            raise InputError(
-                f"{self.name} is a folder or a pipe; give a file." if found else f"{self.name}: no such file."
-            )
+            raise InputError(self.name + (" is a folder or a pipe; give a file." if found else ": no such file."))
         try:
             "".encode(encoding or "utf-8")
         except LookupError:

@@ -24,9 +24,8 @@ def open_split(address: str) -> tuple[str, Any]:
     splits, wanted = _load(address), _parse(address)["split"]
     split = wanted or _main_split(splits)
     if split not in splits:
-        hint = (
-            suggestion(split, splits) or f" Name one, as in {address.rpartition(':')[0] if wanted else address}:SPLIT."
-        )
+        bare = address.rpartition(":")[0] if wanted else address
+        hint = suggestion(split, splits) or f" Name one, as in {bare}:SPLIT."
         raise InputError(f"{address} has no split {quote(split)}. Its splits are {listing(splits)}.{hint}")
     return address if wanted else f"{address}:{split}", splits[split]
 

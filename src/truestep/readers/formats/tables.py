@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from truestep.core.errors import InputError, first_line, require
+from truestep.core.errors import InputError, first_line, located, require
 from truestep.core.messages import plural, say
 from truestep.core.settings import Source, suggestion
 from truestep.readers.formats.cells import MAX_CELL, TOO_LONG, Cells, as_cell, flatten, listing, name_key, quote
@@ -95,9 +95,7 @@ def open_table(
     if magic.startswith(b"PK\x03\x04"):
         return _from_grid(file.name, "row", open_sheet(file, expect), expect)
     if magic.startswith((b"\xd0\xcf\x11\xe0", b"%PDF-", b"ARROW1", b"\x89PNG", b"\x80\x04\x95", b"\x80\x05\x95")):
-        raise InputError(
-            f"{file.name} is in a format that cannot be read. Save it as CSV, or as .xlsx with no password."
-        )
+        raise InputError(f"{file.name} is in a format that cannot be read. Save it as CSV, or .xlsx with no password.")
     with file.text() as stream:
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', stream.read(1000)) and file.suffix not in (".csv", ".tsv")
     if looks_like_json or file.suffix in (".json", ".jsonl", ".ndjson"):
@@ -163,12 +161,10 @@ def _from_grid(name: str, unit: str, grid: NumberedGrid, expect: Collection[str]
 def _from_objects(name: str, unit: str, objects: Objects, limit: float, is_json: bool = False) -> Table:
     def rows(empty: Cells) -> Iterator[Row]:
         for number, value in objects():
-            try:
+            with located(name, f"{unit} {number}"):
                 if isinstance(value, list | tuple):
                     value = {by_position(at): item for at, item in enumerate(value)}
                 cell = as_cell(value, limit=limit)
-            except InputError as error:
-                raise InputError(f"{name}, {unit} {number}: {error}") from None
             if isinstance(cell, dict):
                 nested = {key.strip(): field for key, field in cell.items() if isinstance(field, dict)}
                 yield Row(unit, number, empty | flatten(cell), value if is_json else None, nested)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
-from truestep.core.errors import InputError, first_line, require
+from truestep.core.errors import InputError, first_line, located, require
 from truestep.core.messages import say
 from truestep.readers.formats.cells import MAX_LINE, TOO_LONG, as_cell, listing, quote
 from truestep.readers.formats.files import BLOCK, File
@@ -24,10 +24,8 @@ class Sheet:
         sheet.reset_dimensions()  # Some programs write a wrong size, which would cut rows off.
         self.rows: dict[int, dict[int, str]] = {}
         for number, row in enumerate(sheet.values, 1):
-            try:
+            with located(f"row {number}"):
                 cells = {at: as_cell(value).replace("_x000D_", "") for at, value in enumerate(row) if value is not None}
-            except InputError as error:
-                raise InputError(f"row {number}: {error}") from None
             if filled := {at: cell for at, cell in cells.items() if cell.strip()}:
                 self.rows[number] = filled
         used = {at for cells in self.rows.values() for at in cells}

@@ -143,9 +143,7 @@ def announce_other_columns(clues: Clues, schema: Schema) -> None:
         say(f"{survey.table.name}: to learn from its preference pairs instead, give --task preference.")
     # It is as often a judge's reasoning as the model's own.
     if (reasoning := survey.table.find("reasoning")) in unused:
-        say(
-            f'{survey.table.name}: to learn {quote(reasoning or "")} before each answer, rename it "reasoning_content".'
-        )
+        say(f'{survey.table.name}: to learn "{reasoning}" before each answer, rename it "reasoning_content".')
 
 
 def _meaning(column: Column, survey: Survey, schema: Schema) -> str | None:

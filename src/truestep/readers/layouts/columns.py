@@ -137,9 +137,8 @@ def find_choices(clues: Clues) -> tuple[str, ...]:
     columns = clues.columns({clues.asked.label, *clues.asked.text})
     for column in columns:
         is_named = column.last_key in names.CHOICE_LIST or column.key.endswith("choicestext")
-        if (is_named or (column.name in clues.known.choices and not clues.known_pair)) and list_of(
-            next(iter(column.values), "")
-        ):
+        is_known = column.name in clues.known.choices and not clues.known_pair
+        if (is_named or is_known) and list_of(next(iter(column.values), "")):
             return (column.name,)
     numbered = {column.name: match[2] for column in columns if (match := names.CHOICE.fullmatch(column.key))}
     lettered = {column.name: column.last_key for column in columns if column.last_key in list("abcdefghij")}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from truestep.core.errors import InputError
+from truestep.core.errors import InputError, located
 from truestep.core.examples import Schema
 from truestep.readers.conversation import ASSISTANT, REASONING, Conversation, Json, Message
 from truestep.readers.formats.cells import Cell, Cells, as_cell, list_of, listing, name_key, quote, text_of
@@ -101,10 +101,8 @@ def messages_in(cell: Cell, tools: Sequence[Json] = ()) -> list[Message]:
     for number, item in enumerate(items, 1):
         if not is_message(item) or not {*CONTENT, *CALLS} & set(item):
             raise InputError(f'message {number} must have "role" and "content", or "from" and "value".')
-        try:
+        with located(f"message {number}"):
             messages.append(_message(item, tools))
-        except InputError as error:
-            raise InputError(f"message {number}: {error}") from None
     return messages
 
 

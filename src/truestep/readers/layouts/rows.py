@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-from truestep.core.errors import InputError
+from truestep.core.errors import located
 from truestep.core.examples import Schema
 from truestep.readers.formats import names
 from truestep.readers.formats.cells import Cell, Cells, is_number, name_key, text_of
@@ -49,10 +49,8 @@ def rewritten(table: Table, columns: Sequence[str], derive: Callable[[Cells], Ce
 
     def rows() -> Iterator[Row]:
         for row in table:
-            try:
+            with located(table.name, row.place):
                 cells = header if is_header(row.cells) else row.cells | derive(row.cells)
-            except InputError as error:
-                raise InputError(f"{table.name}, {row.place}: {error}") from None
             yield row._replace(cells={name: cells[name] for name in header})
 
     return replace(table, columns=tuple(header), rows=rows)
@@ -72,6 +70,4 @@ def _are_column_names(cells: Collection[Cell]) -> bool:
     if not all(isinstance(cell, str) and len(cell) <= 40 and len(cell.split()) <= 3 for cell in cells):
         return False
     known = names.KNOWN.intersection(map(name_key, cells))
-    return (
-        len(known) > 1 and not known.isdisjoint({*names.LABEL, *names.LIKELY_LABEL}) and not any(map(is_number, cells))
-    )
+    return len(known) > 1 and bool(known & {*names.LABEL, *names.LIKELY_LABEL}) and not any(map(is_number, cells))

@@ -74,7 +74,5 @@ def passages_in(cell: Cell) -> list[str]:
     if isinstance(cell, str) and (items is None or not all(type(item) is str for item in items)):
         items = [cell]
     if not all(isinstance(item, str) for item in items or ()):
-        raise InputError(
-            f"{quote(text_of(cell))} is neither a text nor a list of texts. Keep the passages' texts alone."
-        )
+        raise InputError(f"{quote(text_of(cell))} is neither a text nor a list of texts. Keep the passages' texts.")
     return [text for item in items or () if (text := text_of(item))]

@@ -10,19 +10,8 @@ from truestep.core.examples import Usage
 from truestep.runs.reports.pages import render
 from truestep.runs.reports.saved import SavedRun, read_json
 
-SHOWN_SETTINGS = (
-    "objective",
-    "batch_size",
-    "optimizer",
-    "lr",
-    "schedule",
-    "method",
-    "lora_rank",
-    "keep",
-    "kv_heads",
-    "attention_window",
-    "seed",
-)
+_OF_TRAINING = ("objective", "batch_size", "optimizer", "lr", "schedule", "method", "lora_rank")
+SHOWN_SETTINGS = (*_OF_TRAINING, "keep", "kv_heads", "attention_window", "seed")
 
 
 def write_model_card(folder: Path, result: dict[str, Any], usage: Usage) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.core.devices import upload
 from truestep.core.examples import Example
 from truestep.core.forward import Outputs, Request
 from truestep.tasks.embedding.pooling import Pooling
@@ -36,9 +37,7 @@ class CachedGradients:
         batch = {
             row: Embedded(pair, own)
             for pairs, vectors in gathered
-            for (row, pair), own in zip(
-                pairs, vectors.split([1 + len(pair.passages) for _, pair in pairs]), strict=True
-            )
+            for (row, pair), own in zip(pairs, vectors.split([1 + len(one.passages) for _, one in pairs]), strict=True)
         }
         rows = sorted(batch)  # So that not even the rounding depends on the split.
         vectors = torch.cat([batch[row].vectors for row in rows])
@@ -75,9 +74,7 @@ def _losses_and_gradients(batch: Sequence[Embedded], vectors: Tensor, temperatur
 
     losses, gradients = [], torch.zeros_like(vectors)
     for block, excluded in query_blocks(pairs, [text for pair in pairs for text in pair.passages], targets):
-        logits = (queries[block] @ passages.T / temperature).masked_fill_(
-            torch.as_tensor(excluded).to(device), -torch.inf
-        )
+        logits = (queries[block] @ passages.T / temperature).masked_fill_(upload(excluded, device), -torch.inf)
         own = torch.arange(len(logits), device=device), torch.as_tensor(targets[block], device=device)
         losses.append(logits.logsumexp(1) - logits[own])
         # The cross-entropy's gradient with respect to the logits: the softmax, less one at the target.

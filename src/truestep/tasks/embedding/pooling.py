@@ -1,19 +1,15 @@
 """From a text to the tokens whose states are pooled, and from those states to a unit vector."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import tee
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from truestep.core.examples import Example, Tokens
 from truestep.data.tokens.tokenise import tokenise
 from truestep.tasks.embedding.sentence_files import Encoding
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Role = str | None  # The name of a text's prompt, or None for the model's default.
 

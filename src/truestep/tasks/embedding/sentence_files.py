@@ -1,15 +1,11 @@
 """The files in which sentence-transformers says how a model's token states become a text's vector."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from truestep.core.errors import InputError
-
-if TYPE_CHECKING:
-    from truestep.models.loading import Pretrained
+from truestep.models.loading import Pretrained
 
 MODULES = "modules.json"
 _TRANSFORMER = "sentence_bert_config.json"

@@ -3,21 +3,21 @@
 The model has no head, so its "logits" are the states of the tokens that are pooled.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Part, Record, Schema, Usage
 from truestep.core.forward import Objective, Outputs
 from truestep.core.messages import Note, say
+from truestep.models.loading import Pretrained
 from truestep.readers.formats.cells import quote
 from truestep.readers.layouts.search_columns import DOCUMENT, QUERY, ROLES
 from truestep.readers.search import SearchReader
@@ -33,12 +33,6 @@ from truestep.tasks.parts.scorer import Resampler, Scorer
 from truestep.tasks.scores.metrics import worst
 from truestep.tasks.settings import MethodSettings
 from truestep.tasks.task import Missing, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from truestep.models.loading import Pretrained
-    from truestep.tasks.embedding.contrastive import Gathered
 
 TEMPERATURE = 0.05
 
@@ -88,12 +82,9 @@ class SearchLoss(Loss, Pooled):
     def for_training(self, settings: MethodSettings, targets: Iterable[Any]) -> Loss:
         super().for_training(settings, targets)
         if getattr(settings, "batch_size", None) == 1 and all(len(pair.passages) == 1 for pair in targets):
-            raise InputError(
-                "with --batch-size 1 and no column of negatives, a query has nothing to tell apart. Raise it."
-            )
-        return InBatchNegatives(getattr(settings, "similarity_temperature", TEMPERATURE)).given(
-            self.schema, self.tokenizer
-        )
+            raise InputError("with --batch-size 1 and no negatives, a query has nothing to tell apart. Raise it.")
+        temperature = getattr(settings, "similarity_temperature", TEMPERATURE)
+        return InBatchNegatives(temperature).given(self.schema, self.tokenizer)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         return self.pooling.collate(examples)
@@ -112,10 +103,10 @@ class InBatchNegatives(SearchLoss):
 
     temperature: float
 
-    def gather(self, outputs: Outputs, examples: Sequence[Example]) -> Gathered:
+    def gather(self, outputs: Outputs, examples: Sequence[Example]) -> Any:
         return [(example.row, example.target) for example in examples], self.pooling.vectors(outputs.logits, examples)
 
-    def second_pass(self, gathered: Sequence[Gathered]) -> Objective:
+    def second_pass(self, gathered: Sequence[Any]) -> Objective:
         from truestep.tasks.embedding.contrastive import CachedGradients
 
         return CachedGradients.of(self.pooling, gathered, self.temperature)
@@ -130,9 +121,7 @@ class RankScorer(Scorer):
 
         def without_seen(example: Example) -> Example:
             query, *passages = example.sequences
-            new = {
-                text: tokens for text, tokens in zip(example.target.passages, passages, strict=True) if text not in seen
-            }
+            new = {text: own for text, own in zip(example.target.passages, passages, strict=True) if text not in seen}
             seen.update(new)
             return Example(example.row, (query, *new.values()), replace(example.target, passages=tuple(new)))
 

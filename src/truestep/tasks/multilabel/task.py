@@ -1,13 +1,12 @@
 """Any number of labels for each text, each decided by itself."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens, Usage
@@ -21,9 +20,6 @@ from truestep.tasks.parts.scorer import Resampler, Review, Scorer, Thresholds
 from truestep.tasks.scores.metrics import LabelSets, sigmoid
 from truestep.tasks.scores.verdicts import Verdict, confident_mistakes, is_near, never_predicted, reliability
 from truestep.tasks.task import Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _PROBLEM = "multi_label_classification"
 

@@ -1,10 +1,8 @@
 """The part of a task that turns records of text into examples of tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Part, Record, Schema
@@ -12,9 +10,7 @@ from truestep.core.messages import Note, plural
 from truestep.data.tokens.framing import framing_of, stays_text
 from truestep.data.tokens.store import ExampleStore
 from truestep.data.tokens.tokenise import tokenise, tokenise_in_windows
-
-if TYPE_CHECKING:
-    from truestep.models.loading import Pretrained
+from truestep.models.loading import Pretrained
 
 Encodings = Iterator[tuple[Example, bool]]  # Each record's example, and whether it lost tokens to the length.
 _MANY_TOKENS = 16_384  # For one micro-batch of a base-sized model, about 12 GB in training.

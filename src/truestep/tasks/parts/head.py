@@ -1,21 +1,17 @@
 """The parts of a task that deal with the model: the head that it gets, and the stock models that have one."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truestep.core.examples import IGNORED, Example, Head, Part, Schema, Tokens
 from truestep.core.messages import Note
-
-if TYPE_CHECKING:
-    from truestep.models.loading import Pretrained
+from truestep.models.loading import Pretrained
 
 
 @dataclass(frozen=True)

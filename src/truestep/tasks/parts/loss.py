@@ -1,20 +1,16 @@
 """The parts of a task that training uses: its loss, and what methods and a reference model add to that."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Part
 from truestep.core.forward import Outputs, Request
 from truestep.tasks.settings import MethodSettings
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Scores = NDArray[np.float32]
 
@@ -27,7 +23,7 @@ class Loss(Part):
 
     request: ClassVar[Request] = Request()
 
-    def for_training(self, settings: MethodSettings, targets: Iterable[Any]) -> Loss:
+    def for_training(self, settings: MethodSettings, targets: Iterable[Any]) -> "Loss":
         """Apply the settings that shape the loss in training. Evaluation goes without them."""
         if settings.class_weights:
             raise InputError(f"--class-weights is for classification, and this task is {self.schema.task}.")

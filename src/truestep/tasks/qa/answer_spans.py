@@ -82,9 +82,8 @@ def best_span(question: Question, scores: Scores, longest: int, may_abstain: boo
     start = int(question.offsets[best.start - position + first, 0])
     covered = question.passage[start : question.offsets[best.end - position + first, 1]]
     start += len(covered) - len(covered.lstrip())  # Some tokenizers count the space before a word as the word's.
-    return Span(
-        text := covered.strip(), start, start + len(text), _probability(windows[best.window], best.start, best.end)
-    )
+    confidence = _probability(windows[best.window], best.start, best.end)
+    return Span(text := covered.strip(), start, start + len(text), confidence)
 
 
 def belief(question: Question, scores: Scores) -> float:

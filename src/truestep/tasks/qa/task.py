@@ -3,19 +3,19 @@
 An example has a sequence for each window of the passage, and each window counts once in the loss.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Usage
 from truestep.core.messages import Note, plural, say
 from truestep.data.tokens.passages import in_windows
+from truestep.models.loading import Pretrained
 from truestep.readers.questions import NO_ANSWER, QuestionReader
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import Stock, TaskHead
@@ -25,11 +25,6 @@ from truestep.tasks.parts.scorer import Resampler, Review, Scorer
 from truestep.tasks.qa.answer_spans import Question, Span, belief, best_span, squad_scores
 from truestep.tasks.scores.verdicts import Verdict, confident_mistakes, reliability
 from truestep.tasks.task import Missing, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from truestep.models.loading import Pretrained
 
 _USUAL_ANSWER = 30  # Tokens. A longer span is seldom right, unless the training file has such.
 

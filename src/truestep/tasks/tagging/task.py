@@ -1,7 +1,7 @@
 """One tag for each word, read at the word's first token and scored by whole entities."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, compress, islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens, Usage
 from truestep.core.messages import Note
 from truestep.core.spreadsheet import as_text
-from truestep.data.tokens.special_tokens import special_tokens
+from truestep.data.tokens.tokenise import special_tokens
 from truestep.data.tokens.words import add_prefix_space, tokens_by_word, windows
 from truestep.readers.formats.cells import Cell, list_of
 from truestep.readers.layouts.words import find_words
@@ -34,9 +34,7 @@ class WordEncoder(Encoder):
         before, after = special_tokens(self.tokenizer)
         room = (self.schema.max_length or self.tokenizer.model_max_length) - len(before) - len(after)
         if room < 1:
-            raise InputError(
-                f"--max-length {self.schema.max_length} leaves no room for a word beside the special tokens."
-            )
+            raise InputError(f"--max-length {self.schema.max_length} leaves no room for a word beside special tokens.")
         for row, (record, words) in enumerate(zip(records, tokens_by_word(records, self.tokenizer), strict=True)):
             sequences = []
             for window in windows(words, room):
@@ -85,18 +83,14 @@ class EntityScorer(Scorer):
 
     def review(self, outcome: Verdict, record: Record) -> Review:
         review = outcome.review(lambda tags: " ".join(_names(self.schema, tags)))
-        disputed = (
-            word for word, differs in zip(record.texts, outcome.predicted != outcome.target, strict=True) if differs
-        )
+        disputed = compress(record.texts, outcome.predicted != outcome.target)
         return review._replace(columns=review.columns | {"disputed_words": " ".join(disputed)})
 
     def texts(self, record: Record) -> dict[str, str]:
         return {"text": record.source or " ".join(record.texts)}
 
     def _counts(self, outcomes: Sequence[Verdict]) -> EntityCounts:
-        return EntityCounts(
-            (_names(self.schema, outcome.predicted), _names(self.schema, outcome.target)) for outcome in outcomes
-        )
+        return EntityCounts((_names(self.schema, one.predicted), _names(self.schema, one.target)) for one in outcomes)
 
 
 class TagPredictor(RowPredictor):
@@ -136,9 +130,8 @@ class TagPredictor(RowPredictor):
         for label, first, stop in entities(_names(self.schema, scores.argmax(-1))):
             start, end = offsets[first][0], offsets[stop - 1][1]
             confidence = float(confidences[first:stop].min())
-            spans.append(
-                {"label": label, "text": text[start:end], "start": start, "end": end, "confidence": confidence}
-            )
+            span = {"label": label, "text": text[start:end], "start": start, "end": end}
+            spans.append(span | {"confidence": confidence})
         return spans
 
     def input_cell(self, cell: Cell) -> str:
@@ -157,9 +150,7 @@ def _text_and_offsets(cell: Cell, record: Record) -> tuple[str, Sequence[tuple[i
     if isinstance(cell, str) and list_of(cell) is None:
         return cell, find_words(cell)
     starts = accumulate((len(word) + 1 for word in record.texts), initial=0)
-    return " ".join(record.texts), [
-        (start, start + len(word)) for word, start in zip(record.texts, starts, strict=False)
-    ]
+    return " ".join(record.texts), [(at, at + len(word)) for word, at in zip(record.texts, starts, strict=False)]
 
 
 TASK = Task(

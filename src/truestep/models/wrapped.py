@@ -1,0 +1,171 @@
+"""A model with some of its modules wrapped, for keyed dropout, checkpointing and the chunked loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from truestep.core.keys import derive
+from truestep.core.messages import Note
+from truestep.core.patching import Wrapper, assigned, in_mode, wrapped
+from truestep.models.architectures import find_blocks
+from truestep.models.budget import BlockSize, Room
+from truestep.models.call import current, within_call
+from truestep.models.compiler import BlockCompiler
+from truestep.models.dropout import Site, token_keys
+from truestep.models.experts import grouped_experts
+from truestep.models.norms import leaner_norms
+from truestep.models.rotary import rotary_wrappers
+from truestep.models.vocabulary import LogitTransform, chunked_cross_entropy
+
+
+class WrappedModel(ABC):
+    """The half of a runner that changes the model, while it is installed."""
+
+    def __init__(
+        self, model: Any, *, device: torch.device | None = None, seed: int = 0, recompute: bool = False
+    ) -> None:
+        self.model, self.seed = model, seed
+        self.blocks = find_blocks(model)
+        # transformers would run a block again without its micro-batch, so we do that in its place.
+        self._self_checkpointing = [block for block in self.blocks if getattr(block, "gradient_checkpointing", False)]
+        self.recompute = recompute or bool(self._self_checkpointing)
+        self.embeddings = model.get_input_embeddings()
+        self.decoder = model.get_output_embeddings()
+        # Where single rows train, peft wraps the layer, and its `weight` has those rows in it.
+        self.chunks_vocabulary = type(getattr(self.decoder, "original_module", self.decoder)) is nn.Linear
+        self.device: torch.device = device or model.device
+        self.alone_on_cpu = False  # Libraries that shard or reduce gradients take dense ones only.
+        self.padding: int | None = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self.block_size = BlockSize.of(self.blocks, model.config.get_text_config())
+        self.room = Room(sum(weight.nbytes for weight in model.parameters()))  # A run puts in what training holds.
+        self.logit_transform = LogitTransform.of(model.config.get_text_config())
+        in_block = {module: name for block in self.blocks for name, module in block.named_modules()}
+        self.sites = {
+            module: Site(seed, name, in_block.get(module, name))
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Dropout) or (module in in_block and hasattr(module, "is_causal"))
+        }
+        # Found before a strategy shards the weights.
+        self._leaner = [
+            *grouped_experts(self.blocks),
+            *(leaner_norms(self.blocks) if self.device.type == "cuda" else ()),
+        ]
+        self.notes: list[Note] = []  # From the start-up comparison.
+        self.compiler: BlockCompiler | None = None
+        self._installation: ExitStack | None = None
+
+    def install(self) -> Self:
+        """Wrap the model's modules, until `uninstall`."""
+        self._installation = stack = ExitStack()
+        stack.enter_context(without_hub_kernels(self.model))
+        for module, site in self.sites.items():
+            if part := getattr(module, "tensor_part", None):
+                site.hold_part(*part)
+        self._keeps_generator = self.draws_masks  # Saving its state is a wait that no CUDA graph can hold.
+        stack.enter_context(wrapped(self.wrappers()))
+        for change in self.changes():
+            stack.enter_context(change)
+        return self
+
+    def uninstall(self) -> None:
+        """Leave the model as it was."""
+        if self._installation is not None:
+            self._installation.close()
+        self._installation = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """For a while, unless it is installed already."""
+        with ExitStack() as stack:
+            if self._installation is None:
+                stack.callback(self.uninstall)
+                self.install()
+            yield
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        with self.installed(), torch.no_grad(), in_mode(self.model, training=False):
+            yield
+
+    @property
+    def draws_masks(self) -> bool:
+        """Whether some dropout comes from torch's generator, and not from the keys."""
+        return True
+
+    def wrappers(self) -> Iterator[tuple[nn.Module, Wrapper]]:
+        """A module's later wrappers go around its earlier ones."""
+        yield from ((table, partial(self._embed, table)) for table in self.word_tables())
+        yield from self._leaner
+        yield from rotary_wrappers(self.model)
+        if self.decoder is not None:
+            yield self.decoder, self._decode
+        for block in dict.fromkeys(self.blocks):
+            yield block, partial(self._run_block, self.blocks.index(block), block is self.blocks[-1])
+
+    def changes(self) -> Iterator[AbstractContextManager[None]]:
+        yield from (assigned(block, "gradient_checkpointing", False) for block in self._self_checkpointing)
+        if self.padding is None and self.decoder is None:
+            # A decoder's classifier wants a padding id, to pool before it. No real token has this one.
+            config = self.model.config.get_text_config()
+            yield from [assigned(config, "pad_token_id", -1)] if hasattr(config, "pad_token_id") else []
+
+    def word_tables(self) -> list[nn.Module]:
+        return [] if self.embeddings is None else [self.embeddings]
+
+    def output_bias(self) -> Tensor | None:
+        return getattr(self.decoder, "original_module", self.decoder).bias
+
+    @abstractmethod
+    def rows_read(self, values: Tensor, inputs: Any) -> Tensor:
+        """[rows read, width], from what the head takes or gives."""
+
+    def _embed(self, table: nn.Module, stock: Callable[..., Tensor], ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if (call := current.call) is None:
+            return stock(ids, *args, **kwargs)
+        with ExitStack() as stack:
+            if self.alone_on_cpu and isinstance(table, nn.Embedding) and table.weight.is_leaf:
+                # Where a dense gradient is there to add to, the rows used are added, and no second table is filled.
+                tied = getattr(self.decoder, "weight", None) is table.weight
+                stack.enter_context(assigned(table, "sparse", tied or table.weight.grad is not None))
+            words = stock(ids.clamp(min=0) if self.padding is None else ids, *args, **kwargs)
+        return words if call.inputs.noise is None else words + call.inputs.noise.to(words.dtype)
+
+    def _decode(self, stock: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        if (call := current.call) is None or call.inputs.targets is None or not self.chunks_vocabulary:
+            return stock(hidden)
+        rows, bias = self.rows_read(hidden, call.inputs), self.output_bias()
+        targets, by_row = call.inputs.targets, "log_probabilities" in call.inputs.outputs
+        call.loss = chunked_cross_entropy(rows, self.decoder.weight, bias, targets, self.logit_transform, by_row)
+        return call.loss
+
+    def _run_block(self, place: int, is_last: bool, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (call := current.call) is None:
+            return stock(*args, **kwargs)
+        if is_last and "states" in call.inputs.outputs and args:
+            call.states = args[0]
+        inputs, repeats = call.inputs, call.uses.get(f"block {place}", 0)
+        call.uses[f"block {place}"] = repeats + 1
+        if repeats:  # As in ALBERT, whose layers are one block. Each needs masks of its own.
+            inputs = inputs._replace(keys=inputs.keys * int(token_keys(derive("repeat", repeats))[0]))
+        if self.compiler is not None:
+            stock = self.compiler.choose(self.blocks[place], stock, inputs, args, kwargs)
+        run = partial(within_call, inputs, stock)
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=self._keeps_generator, **kwargs)
+        return run(*args, **kwargs)
+
+
+@contextmanager
+def without_hub_kernels(model: Any) -> Iterator[None]:
+    """With them, transformers resets modules' `forward` at each change of mode."""
+    with ExitStack() as stack:
+        if getattr(model, "use_kernels", False):
+            model.set_use_kernels(False)
+            stack.callback(model.set_use_kernels, True)
+        yield
