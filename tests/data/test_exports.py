@@ -12,7 +12,7 @@ from stages import read_first, read_like, read_unlabelled
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Schema
-from truestep.readers.layouts.words import find_words
+from truestep.readers.layouts.span_tags import find_words
 from truestep.readers.settings import ColumnSettings
 from truestep.tasks.table import task_for
 from truestep.tasks.tagging.entities import entities

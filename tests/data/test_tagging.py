@@ -15,7 +15,7 @@ from tokenizers import Regex, pre_tokenizers
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import show
-from truestep.readers.layouts.words import find_words
+from truestep.readers.layouts.span_tags import find_words
 from truestep.readers.settings import ColumnSettings
 from truestep.tasks.table import task_for
 

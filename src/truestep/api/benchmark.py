@@ -34,11 +34,10 @@ def benchmark_model(model: nn.Module, batch: Any, *, runs: int = 50, warmup: int
         raise InputError("benchmark_model needs a batch with at least one row.")
 
     def timed(inputs: Any) -> float:
+        args = () if isinstance(inputs, Mapping) else inputs if isinstance(inputs, list | tuple) else (inputs,)
         started = time.perf_counter()
         try:
-            model(**inputs) if isinstance(inputs, Mapping) else model(*inputs) if isinstance(
-                inputs, list | tuple
-            ) else model(inputs)
+            model(*args, **inputs if isinstance(inputs, Mapping) else {})
         except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
             raise InputError(f"the model cannot run this batch: {first_line(error)}") from error
         if device.type != "cpu":

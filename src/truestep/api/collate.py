@@ -76,8 +76,6 @@ class PaddingCollate:
 
 
 def _is_numeric(value: Any) -> bool:
-    return (
-        all(map(_is_numeric, value[:1]))
-        if isinstance(value, list | tuple)
-        else not isinstance(value, str | Mapping | None)
-    )
+    if isinstance(value, list | tuple):
+        return all(map(_is_numeric, value[:1]))
+    return not isinstance(value, str | Mapping | None)

@@ -32,6 +32,7 @@ class Predictions(NamedTuple):
 
 class TensorEvaluator(Evaluator):
     loss: TensorLoss
+    compute_metrics: ComputeMetrics | None = None
 
     def __init__(
         self,
@@ -39,15 +40,13 @@ class TensorEvaluator(Evaluator):
         supervised: Supervised,
         batch_size: int,
         collate: Collate | None,
-        *,
         seed: int = 0,
-        compute_metrics: ComputeMetrics | None = None,
         positions: int | None = None,
     ) -> None:
         """`positions` is the most that a padded micro-batch may have, where the model has such a budget."""
         super().__init__(loss.model, loss)
         self.supervised, self.batch_size, self.collate, self.seed = supervised, batch_size, collate, seed
-        self.compute_metrics, self.positions = compute_metrics, positions
+        self.positions = positions
 
     def predict(self, dataset: Any, engine: Engine) -> Tensor:
         def run(batch: Any) -> Tensor:

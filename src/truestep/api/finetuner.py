@@ -109,11 +109,8 @@ class Finetuner(ABC):
     def _metrics(self, dataset: Any) -> dict[str, float]:
         limit, replicas = self.engine.updater.splitter.limit, self.engine.strategy.replicas
         # Every process needs the same size, and each may have halved its own limit.
-        size = min(
-            self.engine.world.gather(
-                limit.of(limit.examples * replicas if limit.examples else self.settings.batch_size)
-            )
-        )
+        own = limit.of(limit.examples * replicas if limit.examples else self.settings.batch_size)
+        size = min(self.engine.world.gather(own))
         self._loader = _EvaluationLoader(dataset, self._collate, size, self.engine)
         try:
             with self.engine.inference.evaluating():

@@ -56,7 +56,7 @@ def _rows_of(data: Any) -> Any:
     plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
     if not (plain and data.batch_size and len(sampler) == len(data.dataset)):  # type: ignore[arg-type]
         raise InputError(
-            "truestep visits each example once in an epoch, so it cannot follow this DataLoader's sampler. Use Engine."
+            "an epoch visits each example once, so it cannot follow this DataLoader's sampler. Use Engine."
         )
     return data.dataset
 

@@ -14,25 +14,17 @@ def metrics_of(predictions: NDArray[Any], labels: NDArray[Any]) -> dict[str, flo
     scores = predictions.dtype.kind == "f"
     if not labels.size:
         return {}
-    if (
-        predictions.shape == labels.shape
-        and labels.ndim == 2
-        and labels.shape[1] > 1
-        and scores
-        and np.isin(labels, (0, 1)).all()
-    ):
+    is_table = predictions.shape == labels.shape and labels.ndim == 2 and labels.shape[1] > 1
+    if is_table and scores and np.isin(labels, (0, 1)).all():
         return label_set_metrics(_says_yes(predictions), labels == 1)
     if predictions.size == labels.size:
         predictions, labels, classes = predictions.ravel(), labels.ravel(), 0
         if labels.dtype.kind == "f":
             return value_metrics(predictions, labels)
         if scores and not np.array_equal(predictions, predictions.round()):
-            binary = np.isin(labels, (0, 1)).all()  # One score for each example.
-            return (
-                class_metrics(_says_yes(predictions).astype(int), labels.astype(int), 2)
-                if binary
-                else value_metrics(predictions, labels)
-            )
+            if np.isin(labels, (0, 1)).all():  # One score for each example.
+                return class_metrics(_says_yes(predictions).astype(int), labels.astype(int), 2)
+            return value_metrics(predictions, labels)
     elif predictions.shape[:-1] == labels.shape and labels.dtype.kind in "iub":
         predictions, labels, classes = predictions.argmax(-1).ravel(), labels.ravel(), predictions.shape[-1]
     else:

@@ -84,7 +84,7 @@ class Trainer:
 
         supervised = Supervised(model)
         own_collate = collate_fn or getattr(train_dataset, "collate_fn", None)
-        self._collate = choose_collate(model, own_collate, tokenizer, options.max_length)
+        self._collate = collate = choose_collate(model, own_collate, tokenizer, options.max_length)
         self._task: Task | None
         stock = self._stock_loss(supervised) if loss_fn is None and count is None else None
         self._task, example_loss, lora, notes = (None, None, None, []) if stock is None else stock
@@ -96,14 +96,8 @@ class Trainer:
         count = count or (None if loss_fn else supervised.count)
         recomputed = find_blocks(model) if options.gradient_checkpointing else []
         tensor_loss = TensorLoss(model, loss_fn or supervised.loss, count, world.device, recomputed)
-        self._evaluator = TensorEvaluator(
-            tensor_loss,
-            supervised,
-            options.batch_size,
-            self._collate,
-            seed=options.seed,
-            positions=example_loss.runner.token_budget if example_loss else None,
-        )
+        budget = example_loss.runner.token_budget if example_loss else None
+        self._evaluator = TensorEvaluator(tensor_loss, supervised, options.batch_size, collate, options.seed, budget)
         migration = world.on_main(lambda: Migration.of(options.out, options.resume))
         details = {"job": "trainer", "execution": example_loss.runner.name if example_loss else "as written"}
         spec = RunSpec(

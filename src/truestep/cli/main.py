@@ -65,7 +65,7 @@ def _run(arguments: list[str]) -> int:
         parser.refuse(unknown[0])
     options = vars(given)
     with pickles_allowed(options.pop(PICKLE_FLAG, False)):
-        return COMMANDS[name].run(options) or 0
+        return COMMANDS[name](options)
 
 
 def parser_for(name: str) -> Parser:

@@ -15,19 +15,14 @@ if TYPE_CHECKING:
 def of_run(result: "RunResult") -> str:
     details, model = result.details, shlex.quote(str(result.model))
     seconds = sum(details["seconds"].values())
-    kept = (
-        ""
-        if details["selected_step"] == result.steps
-        else f", keeping step {details['selected_step']} (best {details['metric']})"
-    )
+    step = details["selected_step"]
+    kept = "" if step == result.steps else f", keeping step {step} (best {details['metric']})"
     lines = [f"Finished {plural(result.steps, 'update')} in {seconds:,.0f} s{kept}."]
     if sets := scored_sets(details):
         lines += ["", *_scores(sets)]
     if tuned := details.get("thresholds"):
-        lines += [
-            f"  * The thresholds were tuned on these rows, which flatters their scores. Before, {tuned['metric']} "
-            f"was {_number(tuned['untuned_score'])}."
-        ]
+        before = f"Before, {tuned['metric']} was {_number(tuned['untuned_score'])}."
+        lines += [f"  * The thresholds were tuned on these rows, which flatters their scores. {before}"]
     if worse := details.get("worse"):
         lines += ["", worse[0].upper() + worse[1:]]
     if "compression" in details:
@@ -44,11 +39,8 @@ def of_evaluation(scores: Mapping[str, Any]) -> str:
     lines, title = [], plural(scores["examples"], "example")
     if unseen := scores.get("unseen"):
         if unseen["metrics"]:
-            lines = [
-                f"{plural(unseen['examples'], 'unseen example')}, which tell how new rows will score",
-                *_metrics(unseen),
-                "",
-            ]
+            count = plural(unseen["examples"], "unseen example")
+            lines = [f"{count}, which tell how new rows will score", *_metrics(unseen), ""]
         title += f", of which the model has seen {scores['seen']:,} in training"
     if scores.get("truncated"):
         title += f"; {scores['truncated']:,} cut at --max-length"
@@ -57,10 +49,8 @@ def of_evaluation(scores: Mapping[str, Any]) -> str:
         lines += ["", f"Always answering {baseline['label']!r} would give an accuracy of {baseline['accuracy']:.4f}."]
     if classes := scores.get("classes"):
         names = ("precision", "recall", "f1", "support")
-        lines += [
-            "",
-            *aligned([["", *names], *([row["label"], *(_number(row[key]) for key in names)] for row in classes)]),
-        ]
+        rows = ([row["label"], *(_number(row[key]) for key in names)] for row in classes)
+        lines += ["", *aligned([["", *names], *rows])]
     return "\n".join(lines)
 
 
@@ -80,15 +70,12 @@ def _scores(sets: Sequence[ScoredSet]) -> list[str]:
                 rows.append(["  95% interval", *(interval_text(part.intervals.get(name)) for name in names)])
         if one.before:
             rows.append(["  before training", *(_number(one.before.get(name)) for name in names)])
-    seen = [
-        (one.name, one.examples - (one.unseen.examples or 0), one.examples)
-        for one in sets
-        if one.unseen and one.examples
-    ]
-    return [
-        *aligned(rows),
-        *(f"  The model has trained on {count:,} of the {rows:,} rows of {name}." for name, count, rows in seen),
-    ]
+    lines = aligned(rows)
+    for one in sets:
+        if one.unseen and one.examples:
+            seen = one.examples - (one.unseen.examples or 0)
+            lines.append(f"  The model has trained on {seen:,} of the {one.examples:,} rows of {one.name}.")
+    return lines
 
 
 def _compression(sides: Mapping[str, Any], metric: str | None) -> list[str]:

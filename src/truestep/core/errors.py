@@ -6,17 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
-_BAD_PATH = {
-    errno.EACCES,
-    errno.EEXIST,
-    errno.EISDIR,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-    errno.ENOENT,
-    errno.ENOTDIR,
-    errno.EPERM,
-    errno.EROFS,
-}
+_BAD_PATH = {"EACCES", "EEXIST", "EISDIR", "ELOOP", "ENAMETOOLONG", "ENOENT", "ENOTDIR", "EPERM", "EROFS"}
 
 
 class InputError(ValueError):
@@ -45,7 +35,7 @@ def require(module: str, extra: str) -> ModuleType:
 def file_error(error: OSError, action: str | None = None) -> InputError | RunError:
     """An error of the file system in our words. The user can mend a path; a failing disk is not bad input."""
     place, reason = action or error.filename, error.strerror or first_line(error)
-    kind = InputError if error.errno in _BAD_PATH else RunError
+    kind = InputError if errno.errorcode.get(error.errno or 0) in _BAD_PATH else RunError
     return kind(f"{place}: {reason}." if place else f"{reason}.")
 
 

@@ -87,12 +87,17 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@typing.dataclass_transform(kw_only_default=True)
 class Settings:
-    """A group of settings. Values are converted to their declared types and checked when it is made."""
+    """A group of settings, as a frozen dataclass. Values are converted and checked when it is made."""
 
-    title: ClassVar[str] = ""
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    title: ClassVar[str] = ""  # Of its section in --help.
     refused: ClassVar[Mapping[str, str]] = {}  # Inherited settings that this job cannot honour, each with the reason.
+
+    def __init_subclass__(cls, title: str = "") -> None:
+        cls.title = title or cls.title
+        dataclass(cls, frozen=True, kw_only=True)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

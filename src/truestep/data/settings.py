@@ -1,6 +1,5 @@
 """Which rows to train on, and which to score."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from truestep.core.errors import InputError
@@ -10,13 +9,8 @@ from truestep.readers.settings import ColumnSettings, LabelSettings
 GlueName = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class SplitSettings(Settings):
-    title = "data"
-
-    train: Source = setting(
-        None, "The files to train on, read as one table, or hf://OWNER/NAME.", metavar="FILE", several=True
-    )
+class SplitSettings(Settings, title="data"):
+    train: Source = setting(None, "The files to train on, as one, or hf://OWNER/NAME.", metavar="FILE", several=True)
     eval: tuple[Source, ...] = setting((), "Files to evaluate on. The first decides the best model.", metavar="FILE")
     test: Source = setting(None, "A file that is scored once, at the end.", metavar="FILE")
     glue: GlueName | None = setting(None, "A GLUE task to train on, in place of --train.")
@@ -36,9 +30,7 @@ class SplitSettings(Settings):
     max_length: int | None = setting(
         None, "Tokens kept of each text: the model's own limit if not given, or 8,192 where it has none.", at_least=2
     )
-    max_target_length: int | None = setting(
-        None, "Tokens kept of each target of an encoder-decoder, with the same default.", at_least=2
-    )
+    max_target_length: int | None = setting(None, "The same for an encoder-decoder's targets.", at_least=2)
     chat_template: str | None = setting(
         None, "A Jinja file, or a model whose template to take. It is saved with the model.", metavar="FILE"
     )
@@ -62,7 +54,6 @@ class SplitSettings(Settings):
         return bool(getattr(self, "folds", None) or not (self.eval or self.glue or self.holdout == 0))
 
 
-@dataclass(frozen=True, kw_only=True)
 class DataSettings(LabelSettings, ColumnSettings, SplitSettings):
     """A labelled data set, as `finetune` and `compress` take it."""
 
@@ -79,13 +70,8 @@ _AGAINST_FOLDS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class FoldSettings(Settings):
-    title = "data"
-
-    folds: int | None = setting(
-        None, "Score by cross-validation over this many folds, then train on all rows.", at_least=2, metavar="K"
-    )
+class FoldSettings(Settings, title="data"):
+    folds: int | None = setting(None, "Cross-validate over K folds, then train on all rows.", at_least=2, metavar="K")
 
     def check(self) -> None:
         if self.folds is None:

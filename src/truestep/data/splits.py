@@ -15,11 +15,10 @@ from truestep.data.digests import Digests, among, row_digests
 from truestep.data.glue import GLUE
 from truestep.data.groups import copies, related
 from truestep.data.holdout import Past, assign_folds, hold_out
-from truestep.data.names import named_sets
 from truestep.data.settings import DataSettings
 from truestep.data.unseen import Unseen, unseen_rows
 from truestep.readers.formats.cells import listing, quote
-from truestep.readers.formats.hub import other_splits
+from truestep.readers.formats.hub import named_sets, other_splits
 from truestep.readers.layouts.identifiers import NO_GROUP
 from truestep.readers.reader import Reader
 from truestep.readers.reading import NoLabels, Reading, describe, read_first, read_like
@@ -63,12 +62,8 @@ def load_splits(
     if settings.glue:
         glue, folder = GLUE[settings.glue], Path(settings.data or "")
         source, sources = folder / "train.tsv", {name: folder / file for name, file in glue.evals.items()}
-        columns = ColumnSettings(
-            text=settings.text or glue.text,
-            label=settings.label or glue.label,
-            task=settings.task or glue.task,
-            encoding=settings.encoding,
-        )
+        named = {name: getattr(settings, name) or getattr(glue, name) for name in ("text", "label", "task")}
+        columns = ColumnSettings(**named, encoding=settings.encoding)
         metric = glue.metric if (columns.label, columns.task) == (glue.label, glue.task) else None
 
     if sources and settings.group and settings.group.lower() != NO_GROUP:
@@ -77,9 +72,8 @@ def load_splits(
     first = read_first(source, readers, columns, known, settings, settings.group if splits_rows else NO_GROUP)
     schema, train, reader = first.schema, first.records, first.reader
     _check_trainable(first)
-    classes = (
-        f" with {plural(len(schema.labels), 'class', 'classes')} ({listing(schema.labels, 6)})" if schema.labels else ""
-    )
+    names = schema.labels
+    classes = f" with {plural(len(names), 'class', 'classes')} ({listing(names, 6)})" if names else ""
     say(f"{first.name}: {describe(schema)}; {schema.task}{classes}.")
     say(first.account())
     _report_absent_classes(first, known)

@@ -92,11 +92,8 @@ def split_examples(
             micro_batches.append([])
             tokens = sequences = longest = 0
         micro_batches[-1].append(example)
-        tokens, sequences, longest = (
-            tokens + example.tokens,
-            sequences + len(example.sequences),
-            max(longest, own_longest),
-        )
+        tokens, sequences = tokens + example.tokens, sequences + len(example.sequences)
+        longest = max(longest, own_longest)
     return list(micro_batches)
 
 

@@ -1,7 +1,6 @@
 """How a gradient becomes an update."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from truestep.core.errors import InputError
@@ -9,10 +8,7 @@ from truestep.core.settings import Settings, setting
 from truestep.parallel.settings import HardwareSettings
 
 
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings(Settings):
-    title = "optimizer"
-
+class OptimizerSettings(Settings, title="optimizer"):
     lr: float | None = setting(None, "The peak learning rate: 5e-5 if not given, 2e-4 with LoRA.", at_least=0)
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has no momentum.")
     adam_betas: tuple[float, ...] = setting((0.9, 0.999), "AdamW's two decay rates.", needs=("optimizer", "adamw"))
@@ -33,10 +29,7 @@ def _group_limit(group: str) -> Any:
     return setting(None, f"The limit for {group}; --clip-limit if not given.", above=0, needs=("clip", "factorized"))
 
 
-@dataclass(frozen=True, kw_only=True)
-class ClipSettings(Settings):
-    title = "clipping"
-
+class ClipSettings(Settings, title="clipping"):
     clip: Literal["norm", "value", "factorized", "none"] = setting("norm", "How the gradient is clipped.")
     clip_limit: float = setting(1.0, "The top norm or value.", above=0, needs=("clip", "norm", "value", "factorized"))
     clip_norm_type: float = setting(
@@ -50,10 +43,7 @@ class ClipSettings(Settings):
 _SCALED = ("precision", "fp16", "O1", "O2", "auto")
 
 
-@dataclass(frozen=True, kw_only=True)
-class PrecisionSettings(Settings):
-    title = "precision"
-
+class PrecisionSettings(Settings, title="precision"):
     precision: Literal["auto", "fp32", "bf16", "fp16", "O1", "O2"] = setting(
         "auto",
         "auto is bf16 on a GPU that has it, fp16 on other CUDA GPUs, else fp32. "
@@ -73,6 +63,5 @@ class PrecisionSettings(Settings):
             raise InputError("--loss-scale must lie between --loss-scale-min and --loss-scale-max.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class EngineSettings(ClipSettings, HardwareSettings, PrecisionSettings):
     """What one update needs."""

@@ -73,7 +73,7 @@ def _tokens(reading: Reading, pretrained: Any) -> dict[str, Any]:
     summary = {"mean": round(float(examples.lengths.mean()), 1), "most": int(examples.lengths.max()), "first": first}
     if any(sequence.read is not None for sequence in examples[0].sequences):
         head = task_for(reading.schema).head
-        positions: list[list[int]] = [
+        positions: Any = [
             [] if one.read is None else (one.read + head.causal).tolist() for one in examples[0].sequences
         ]
         summary["trained"] = positions

@@ -1,7 +1,6 @@
 """Each job's settings: the groups that it reads, under one flat set of names."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,7 +16,6 @@ from truestep.tasks.table import TaskColumns
 from truestep.training.settings import TaskRunSettings
 
 
-@dataclass(frozen=True, kw_only=True)
 class JobSettings(StorageSettings, ModelSettings, TaskRunSettings):
     job: ClassVar[str]
 
@@ -56,10 +54,7 @@ class JobSettings(StorageSettings, ModelSettings, TaskRunSettings):
         return str(Path("runs", re.sub(r"[^\w.-]+", "-", "-".join(str(part) for part in parts if part))))
 
 
-@dataclass(frozen=True, kw_only=True)
-class HeadSettings(Settings):
-    title = "model"
-
+class HeadSettings(Settings, title="model"):
     head_init: Literal["auto", "probe", "random"] = setting(
         "auto", "Whether a new head starts fitted to the frozen model. auto does so where there are few rows."
     )
@@ -68,7 +63,6 @@ class HeadSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(TaskSettings, HeadSettings, FoldSettings, TaskColumns, DataSettings, JobSettings):
     job = "finetune"
 
@@ -91,12 +85,10 @@ class FinetuneSettings(TaskSettings, HeadSettings, FoldSettings, TaskColumns, Da
         return getattr(self, name) in (None, "auto")
 
 
-@dataclass(frozen=True, kw_only=True)
 class PretrainSettings(CorpusSettings, JobSettings):
     job = "pretrain"
 
 
-@dataclass(frozen=True, kw_only=True)
 class CompressSettings(CompressionSettings, TaskColumns, DataSettings, JobSettings):
     job = "compress"
     refused = dict.fromkeys(
@@ -106,9 +98,7 @@ class CompressSettings(CompressionSettings, TaskColumns, DataSettings, JobSettin
     # Lower than for fine-tuning: a step in U or V reaches the weight multiplied by the singular values.
     lr: float = setting(3e-5, "The peak learning rate.", at_least=0)
     clip: Literal["norm", "value", "factorized", "none"] = setting("factorized", "How the gradient is clipped.")
-    teacher: str | None = setting(
-        None, "The model to distil from; --model if not given.", metavar="MODEL", needs=("teacher_weight",)
-    )
+    teacher: str | None = setting(None, "The teacher, if not --model.", metavar="MODEL", needs=("teacher_weight",))
     teacher_weight: float = setting(
         0.5, "The teacher's share of the loss; the labels get the rest. 0 for no teacher.", at_least=0, at_most=1
     )

@@ -1,7 +1,6 @@
 """How a model is made smaller: its attention's heads and window, and how much of which layers is kept."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from truestep.core.attention import attention_name
@@ -12,10 +11,7 @@ DEFAULT_KEEP = 0.25
 CONVERSIONS = ("kv_heads", "attention_window")
 
 
-@dataclass(frozen=True, kw_only=True)
-class CompressionSettings(Settings):
-    title = "compression"
-
+class CompressionSettings(Settings, title="compression"):
     keep: float | None = setting(
         None,
         "The fraction of the targeted block matrices' weights to keep: 0.25 if neither this nor another conversion "

@@ -266,9 +266,7 @@ def _quantised(model: Any, how: str | None) -> list[Note]:
 def refuse_unfit(config: Any, name: str) -> None:
     is_for_text = type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
     if getattr(config, "is_encoder_decoder", False) and not is_for_text:
-        raise InputError(
-            f"{name} is an encoder-decoder whose input or output is not text. truestep takes models of text alone."
-        )
+        raise InputError(f"{name} is an encoder-decoder whose input or output is not text. Choose another model.")
     if config.model_type == "xlnet":
         raise InputError(f"{name} is an XLNet, which needs padding on the left. truestep pads on the right.")
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Literal
 
 from truestep.core.errors import InputError
@@ -22,10 +21,7 @@ def pickles_allowed(allowed: bool) -> Iterator[None]:
         ALLOWS_PICKLE.reset(earlier)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelSettings(Settings):
-    title = "model"
-
+class ModelSettings(Settings, title="model"):
     model: str = setting("", "A model's name on the Hugging Face hub, or its folder.", metavar="MODEL")
     allow_pickle: bool = setting(
         False, "Read pytorch_model.bin, with PyTorch's weights-only loader, where a model has no safetensors."
@@ -33,15 +29,10 @@ class ModelSettings(Settings):
 
     def check(self) -> None:
         if not self.model:
-            raise InputError(
-                "--model is missing. Give a hub name, such as distilbert/distilbert-base-uncased, or a folder."
-            )
+            raise InputError("--model is missing. Give a folder, or a name such as distilbert/distilbert-base-uncased.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class LoraSettings(Settings):
-    title = "methods"
-
+class LoraSettings(Settings, title="methods"):
     lora_rank: int | None = setting(None, "Train only LoRA adapters, of this rank.", at_least=1, at_most=2**16)
     lora_alpha: float | None = setting(None, "LoRA's alpha; else twice the rank.", above=0, needs=("lora_rank",))
     lora_targets: tuple[str, ...] = setting(
@@ -52,10 +43,7 @@ class LoraSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class StorageSettings(Settings):
-    title = "model"
-
+class StorageSettings(Settings, title="model"):
     quantize: Literal["nf4"] | None = setting(None, "Hold the frozen layers in 4 bits: QLoRA.")
     save_dtype: Literal["fp32", "bf16", "fp16"] = setting(
         "fp32", "The type of the saved weights. A half type rounds small changes away."
@@ -69,10 +57,7 @@ class StorageSettings(Settings):
             raise InputError("--save-dtype is the type of the merged model, and --no-merge saves none. Leave one out.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class GenerationSettings(Settings):
-    title = "generation"
-
+class GenerationSettings(Settings, title="generation"):
     max_new_tokens: int | None = setting(
         None, "The most tokens to generate: 512 if not given, or an encoder-decoder's own limit.", at_least=1
     )

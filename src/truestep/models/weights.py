@@ -20,6 +20,7 @@ _OPTIONS = {
     "ignore_mismatched_sizes": True,
     "output_loading_info": True,
     "trust_remote_code": False,
+    "weights_only": True,
     "use_kernels": False,  # Else transformers may fetch code from the hub to run in some layers.
 }
 
@@ -33,9 +34,7 @@ def read_model(name: str, auto_class: Any, config: Any) -> tuple[Any, set[str]]:
     pickled = any(path.suffix != ".safetensors" for path in files)
     with patched("loading"):
         if not comes_quantized(read_config_file(name), name):
-            model, report = auto_class.from_pretrained(
-                name, config=config, use_safetensors=not pickled, weights_only=True, **_OPTIONS
-            )
+            model, report = auto_class.from_pretrained(name, config=config, use_safetensors=not pickled, **_OPTIONS)
         elif pickled:
             raise InputError(f"{name} is quantised, and such a model is read from safetensors alone.")
         else:

@@ -44,9 +44,7 @@ class HorovodWorld(World):
         try:
             yield
         except self.hvd.HorovodInternalError as error:
-            raise LostContact(
-                f"another process has ended, or hung for --process-timeout ({first_line(error)})"
-            ) from None
+            raise LostContact(f"another process ended, or hung for --process-timeout ({first_line(error)})") from None
 
 
 horovod_world = cache(HorovodWorld)

@@ -1,6 +1,5 @@
 """Where an update runs. These settings change speed and memory, never the result."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from truestep.core.errors import InputError
@@ -8,14 +7,9 @@ from truestep.core.settings import Settings, setting
 from truestep.parallel.table import strategy_names
 
 
-@dataclass(frozen=True, kw_only=True)
-class HardwareSettings(Settings):
-    title = "hardware"
-
+class HardwareSettings(Settings, title="hardware"):
     device: str = setting("auto", "cpu, cuda, cuda:N or mps. auto takes CUDA, else MPS, else the CPU.")
-    micro_batch_size: int | None = setting(
-        None, "Examples in one forward pass. Chosen by a token budget if not given.", at_least=1
-    )
+    micro_batch_size: int | None = setting(None, "Examples in one forward pass. Else set by their tokens.", at_least=1)
     gradient_checkpointing: bool = setting(False, "Recompute each block in the backward pass, to save memory.")
     deterministic: bool = setting(False, "Use only kernels that give the same bits in every run.")
     compile: Literal["auto", "on", "off"] = setting(

@@ -1,6 +1,6 @@
 """Reads conversations. A record's texts are the messages, its target their roles, its details the `Conversation`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from truestep.core.examples import Record, Schema
@@ -13,7 +13,7 @@ from truestep.readers.layouts.chat_columns import RESPONSES
 from truestep.readers.layouts.columns import Clues, find_choices, find_texts
 from truestep.readers.layouts.messages import conversation_in, conversation_of, is_message, prompt_in
 from truestep.readers.layouts.survey import Survey
-from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser, wrong_input
+from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
 
 
 class ChatReader(Reader):
@@ -89,8 +89,5 @@ class ChatReader(Reader):
     def is_one_input(self, value: Any) -> bool:
         return isinstance(value, str | Mapping) or (isinstance(value, list) and bool(value) and is_message(value[0]))
 
-    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
-        for place, value in enumerate(inputs):
-            if not isinstance(value, str | list):
-                raise wrong_input(place, value, "a text or a list of messages")
-            yield conversation_of(value).record()._replace(place=f"input {place}")
+    def record(self, value: Any) -> Record | str:
+        return conversation_of(value).record() if isinstance(value, str | list) else "a text or a list of messages"

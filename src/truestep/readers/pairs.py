@@ -3,7 +3,7 @@
 A record's text is the prompt, its choices the chosen and the rejected answer, and its details the whole `Pair`.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from truestep.core.errors import InputError
@@ -20,7 +20,7 @@ from truestep.readers.layouts.messages import conversation_of, is_message
 from truestep.readers.layouts.objects import with_whole_answers
 from truestep.readers.layouts.pairs import Pair, as_messages, asked_in, find_pair, find_prompt, side_in
 from truestep.readers.layouts.survey import Survey
-from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser, wrong_input
+from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
 
 CHOSEN = 0  # Every record's target: its first choice.
 
@@ -141,16 +141,13 @@ class RewardReader(PairReader):
             return len(value) == 2 and isinstance(value[1], str)
         return isinstance(value, str | Mapping) or (isinstance(value, list) and bool(value) and is_message(value[0]))
 
-    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
-        for place, value in enumerate(inputs):
-            if isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[1], str):
-                row = as_cell(dict(zip(("prompt", "answer"), value, strict=True)))
-                side = side_in(Schema(self.schema.task, ("prompt",), choices=("answer",)), row, "answer")
-            elif isinstance(value, str) or (isinstance(value, list) and value and is_message(value[0])):
-                side = conversation_of(as_messages(value))
-            else:
-                raise wrong_input(place, value, "a prompt with an answer, a list of messages or a text")
-            yield _to_score({"answer": side})._replace(place=f"input {place}")
+    def record(self, value: Any) -> Record | str:
+        if isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[1], str):
+            row = as_cell(dict(zip(("prompt", "answer"), value, strict=True)))
+            return _to_score({"answer": side_in(Schema("", ("prompt",), choices=("answer",)), row, "answer")})
+        if isinstance(value, str) or (isinstance(value, list) and value and is_message(value[0])):
+            return _to_score({"answer": conversation_of(as_messages(value))})
+        return "a prompt with an answer, a list of messages or a text"
 
 
 def joined_text(messages: Iterable[Message]) -> str:

@@ -1,6 +1,6 @@
 """Reads extractive questions. A record's texts are the question and the passage, and its target the answers."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from truestep.core.errors import InputError
@@ -12,13 +12,14 @@ from truestep.readers.formats.tables import Table, open_table
 from truestep.readers.layouts import squad
 from truestep.readers.layouts.columns import Clues
 from truestep.readers.layouts.survey import Survey
-from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser, wrong_input
+from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
 
 NO_ANSWER = "(no answer)"
 
 
 class QuestionReader(Reader):
     fixed_texts = False
+    adds_texts = False
 
     def open(self, source: Source, encoding: str | None, expect: Collection[str]) -> Table:
         table = open_table(source, encoding=encoding, expect=expect)
@@ -46,9 +47,6 @@ class QuestionReader(Reader):
             )
         label = clues.asked.label or clues.named((*squad.ANSWERS, name_key(known.label or "")), texts)
         return Schema(self.schema.task, texts, label if clues.labelled else None)
-
-    def unread(self, survey: Survey) -> list[str]:
-        return []
 
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
         if (label := self.schema.label) is None:
@@ -98,8 +96,6 @@ class QuestionReader(Reader):
         is_pair = isinstance(value, tuple) and all(isinstance(text, str) for text in value)
         return is_pair or super().is_one_input(value)
 
-    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
-        for place, value in enumerate(inputs):
-            if not (isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(one, str) for one in value)):
-                raise wrong_input(place, value, "a question and a passage")
-            yield Record((text_of(value[0]), value[1]))
+    def record(self, value: Any) -> Record | str:
+        fits = isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
+        return Record((text_of(value[0]), value[1])) if fits else "a question and a passage"

@@ -13,7 +13,6 @@ from truestep.readers.layouts.columns import Clues, find_texts_and_label
 from truestep.readers.layouts.exports import refuse_extractive_questions
 from truestep.readers.layouts.rows import label_in, label_values, texts_in
 from truestep.readers.layouts.survey import Survey
-from truestep.readers.layouts.unread import unread_sentences
 
 IndexOf = Callable[[str], int]
 RowParser = Callable[[Cells], Record]
@@ -28,6 +27,7 @@ class Reader(Part):
 
     takes_choices: ClassVar[bool] = False
     fixed_texts: ClassVar[bool] = True  # Whether it reads the columns that its schema names, and as many in every file.
+    adds_texts: ClassVar[bool] = True  # Whether --text could add another column of sentences to the input.
     writes: ClassVar[Literal["turns", "targets"] | None] = None  # What the labels are, if the model writes them.
     fewest_classes: ClassVar[int] = 0  # In a training file.
 
@@ -44,10 +44,6 @@ class Reader(Part):
         if clues.labelled and not clues.asked.label and not clues.known_columns(filter(None, [clues.known.label])):
             refuse_extractive_questions(clues.survey)
         return Schema(self.schema.task, *find_texts_and_label(clues))
-
-    def unread(self, survey: Survey) -> list[str]:
-        """List the columns of sentences that --text could add to the input, and inference has passed over."""
-        return unread_sentences(survey, self.schema) if self.schema.text else []
 
     def class_names(self, survey: Survey) -> Collection[str]:
         """List the classes that occur in the table."""
@@ -97,15 +93,15 @@ class Reader(Part):
                 raise InputError(f'a dict is one row, and "{name}" holds a list. Give a list of texts or of dicts.')
         return isinstance(value, str | Mapping)
 
-    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
-        """Read the inputs that Python code gives without column names."""
+    def record(self, value: Any) -> Record | str:
+        """Read an input that Python code gives without column names. If it does not fit, say what would."""
         expected = (len(self.schema.text),) if self.schema.text else (1, 2)
+        texts = tuple(value) if isinstance(value, list | tuple) else (value,)
+        fits = len(texts) in expected and all(isinstance(text, str) for text in texts)
+        return Record(texts) if fits else "a pair of texts" if expected == (2,) else "a text"
+
+    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
         for place, value in enumerate(inputs):
-            texts = tuple(value) if isinstance(value, list | tuple) else (value,)
-            if len(texts) not in expected or not all(isinstance(text, str) for text in texts):
-                raise wrong_input(place, value, "a pair of texts" if expected == (2,) else "a text")
-            yield Record(texts)
-
-
-def wrong_input(place: int, value: Any, wanted: str) -> InputError:
-    return InputError(f"input {place} is {value!r:.60}, and this model takes {wanted}.")
+            if isinstance(record := self.record(value), str):
+                raise InputError(f"input {place} is {value!r:.60}, and this model takes {record}.")
+            yield record._replace(place=f"input {place}")

@@ -20,6 +20,7 @@ from truestep.readers.layouts.rows import TOTALS, is_header, total_row
 from truestep.readers.layouts.spans import SUFFIX as SPANS
 from truestep.readers.layouts.squad import by_question
 from truestep.readers.layouts.survey import Survey
+from truestep.readers.layouts.unread import unread_sentences
 from truestep.readers.reader import LeftOut, Reader
 from truestep.readers.settings import ColumnSettings, LabelSettings
 from truestep.readers.tags import TagReader
@@ -90,8 +91,8 @@ def read_first(
     reader = reader.given(replace(schema, labels=find_classes(survey, reader.given(schema), own, how)))
     _name_unused(survey, reader)
     reading = _read(survey, reader, reader.schema.labels == own, identifier_columns(survey, reader.schema, group))
-    if not (columns.text or (known.text and clues.known_columns(known.text) == schema.text)):
-        reading.unread = reader.unread(survey)
+    is_inferred = not (columns.text or (known.text and clues.known_columns(known.text) == schema.text))
+    reading.unread = unread_sentences(survey, schema) if is_inferred and schema.text and reader.adds_texts else []
     return reading
 
 
@@ -122,11 +123,8 @@ def _name_unused(survey: Survey, reader: Reader) -> None:
     if unused := unused_sentences(survey, schema):
         pair = [column for column in survey.columns if column in (unused[0], *schema.text)]
         could_pair = len(pair) == 2 and not (reader.writes or isinstance(reader, TagReader))
-        fix = (
-            f"To read both as a pair, give --text {' '.join(map(quote, pair))}"
-            if could_pair
-            else "--text names the text"
-        )
+        both = f"To read both as a pair, give --text {' '.join(map(quote, pair))}"
+        fix = both if could_pair else "--text names the text"
         say(f"{name}: the text in {', '.join(map(quote, unused[:12]))} is not used. {fix}.")
     for column in survey.columns:
         if column.endswith(SPANS) and column != schema.label:

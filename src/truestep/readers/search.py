@@ -1,6 +1,6 @@
 """Reads search data. A record's text is the query, and its target the positive followed by any negatives."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,12 @@ from truestep.readers.layouts.columns import NOTHING, Clues, unused_sentences
 from truestep.readers.layouts.rows import texts_in
 from truestep.readers.layouts.search_columns import negative_columns, passages_in
 from truestep.readers.layouts.survey import Survey
-from truestep.readers.reader import IndexOf, Reader, RowParser, wrong_input
+from truestep.readers.reader import IndexOf, Reader, RowParser
 
 
 class SearchReader(Reader):
     fixed_texts = False
+    adds_texts = False
 
     def recognises(self, clues: Clues) -> bool:
         if not search_columns.has_pairs(clues):
@@ -39,9 +40,6 @@ class SearchReader(Reader):
             return Schema(self.schema.task, (query,), positive)
         text, role = search_columns.find_text(clues)
         return Schema(self.schema.task, (text,), options={"role": role})
-
-    def unread(self, survey: Survey) -> list[str]:
-        return []
 
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
         positive = self.schema.label or ""
@@ -72,8 +70,5 @@ class SearchReader(Reader):
     def shown_target(self, record: Record) -> list[str]:
         return list(record.target)
 
-    def records(self, inputs: Sequence[Any]) -> Iterator[Record]:
-        for place, text in enumerate(inputs):
-            if not isinstance(text, str):
-                raise wrong_input(place, text, "a text")
-            yield Record((text,))
+    def record(self, value: Any) -> Record | str:
+        return Record((value,)) if isinstance(value, str) else "a text"

@@ -1,16 +1,12 @@
 """Which columns to read, and how to take their labels."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from truestep.core.errors import InputError
 from truestep.core.settings import Settings, setting
 
 
-@dataclass(frozen=True, kw_only=True)
-class ColumnSettings(Settings):
-    title = "columns"
-
+class ColumnSettings(Settings, title="columns"):
     text: tuple[str, ...] = setting((), "The text column, or two for pairs. Inferred if not given.", metavar="COL")
     label: str | None = setting(None, "The label column. Inferred if not given.", metavar="COL")
     choices: tuple[str, ...] = setting((), "The columns that hold a question's choices.", metavar="COL")
@@ -22,10 +18,7 @@ class ColumnSettings(Settings):
             raise InputError(f"--text takes one column or two; got {len(self.text)}.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class LabelSettings(Settings):
-    title = "columns"
-
+class LabelSettings(Settings, title="columns"):
     exact_labels: bool = setting(False, "Take every label as it is written: merge no spellings, and skip no markers.")
     new_classes: Literal["add", "replace"] = setting(
         "add", "Where a file has some of a model's classes and new ones: add those to its head, or replace the head."

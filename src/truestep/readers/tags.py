@@ -13,7 +13,7 @@ from truestep.readers.formats.conll import ENTITY_TAG
 from truestep.readers.formats.tables import Table, open_table
 from truestep.readers.layouts.columns import NOTHING, Clues, find_texts
 from truestep.readers.layouts.rows import label_values
-from truestep.readers.layouts.span_tags import OUTSIDE, report_changes, tags_for
+from truestep.readers.layouts.span_tags import OUTSIDE, find_words, report_changes, tags_for
 from truestep.readers.layouts.spans import SUFFIX as SPANS
 from truestep.readers.layouts.spans import span_labels, spans_in
 from truestep.readers.layouts.survey import Survey
@@ -24,12 +24,12 @@ from truestep.readers.layouts.tags import (
     items_in,
     refuse_one_word_rows,
 )
-from truestep.readers.layouts.words import find_words
 from truestep.readers.reader import IndexOf, Reader, RowParser
 
 
 class TagReader(Reader):
     fewest_classes = 2
+    adds_texts = False
 
     def open(self, source: Source, encoding: str | None, expect: Collection[str]) -> Table:
         return open_table(source, encoding=encoding, expect=expect, tagged=True)
@@ -51,9 +51,6 @@ class TagReader(Reader):
             refuse_one_word_rows(clues.survey)
         words, tags = find_words_and_tags(clues)
         return Schema(self.schema.task, (words,) if words else find_texts(clues)[:1], tags if clues.labelled else None)
-
-    def unread(self, survey: Survey) -> list[str]:
-        return []
 
     def markers(self, names: Collection[str], known: Sequence[str]) -> set[str]:
         return set()

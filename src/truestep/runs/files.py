@@ -77,9 +77,7 @@ def remove_if_empty(folder: Path) -> None:
 def writing(path: Path) -> AbstractContextManager[None]:
     """Report a failure to write one of a run's files."""
     advice = "Earlier checkpoints are whole; mend that, then continue with --resume."
-    return _failing_as(
-        lambda error: RunError(f"could not write {path}: {error.strerror or first_line(error)}. {advice}")
-    )
+    return _failing_as(lambda error: RunError(f"could not write {path}: {error.strerror or error}. {advice}"))
 
 
 def writing_output(path: Path) -> AbstractContextManager[None]:

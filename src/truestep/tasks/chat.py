@@ -53,12 +53,9 @@ class ChatEncoder(Encoder):
         length, is_at_limit = self.schema.max_length, bool(self.schema.options.get(WHOLE_ANSWERS))
         unanswered = sum(not len(example.target) for example in examples) if truncated else 0
         if unanswered == len(examples) > 0:
-            yield Note(
-                f"no row's answer ends within the model's limit of {length} tokens. Choose a longer model."
-                if is_at_limit
-                else f"no row's answer begins within {length} tokens. Raise --max-length.",
-                "refusal",
-            )
+            limit = f"no row's answer ends within the model's limit of {length} tokens. Choose a longer model."
+            asked = f"no row's answer begins within {length} tokens. Raise --max-length."
+            yield Note(limit if is_at_limit else asked, "refusal")
         why = " That is the model's limit, and an answer that would lose its end is left out." if is_at_limit else ""
         yield from (Note(note.text + why) for note in super().describe_cuts(examples, truncated, name))
         if name and unanswered:

@@ -90,9 +90,8 @@ class ClassScorer(Scorer):
 
     def shortcoming(self, outcomes: Sequence[Verdict]) -> str | None:
         labels = self.schema.labels
-        return guessing(outcomes, len(labels), lambda index: quote(labels[index])) or never_predicted(
-            Tally.of_classes(*answers(outcomes), len(labels)), "train with --class-weights balanced"
-        )
+        never = never_predicted(Tally.of_classes(*answers(outcomes), len(labels)), "give --class-weights balanced")
+        return guessing(outcomes, len(labels), lambda index: quote(labels[index])) or never
 
     def review(self, outcome: Verdict, record: Record) -> Review:
         return outcome.review(self.schema.labels.__getitem__)

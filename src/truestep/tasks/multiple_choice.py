@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.core.examples import Example, Record, Schema
+from truestep.core.examples import Example, Record
 from truestep.core.messages import Note
 from truestep.data.tokens.tokenise import tokenise
 from truestep.readers.choices import ChoiceReader
@@ -31,21 +31,11 @@ class ChoiceEncoder(Encoder):
             yield Example(row, tokens, record.target), any(cut)
 
 
-class ChoiceStock(Stock):
-    def schema_for(self, config: Any, class_name: str, labels: Any) -> Schema | None:
-        return Schema(self.schema.task) if class_name.endswith("ForMultipleChoice") else None
-
-
 class ChoiceLoss(Loss):
     def targets(self, examples: Sequence[Example]) -> NDArray[Any]:
         """Give each choice its question's number, from 1, and whether it is the right one."""
-        return np.array(
-            [
-                (question, choice == example.target)
-                for question, example in enumerate(examples, 1)
-                for choice in range(len(example.sequences))
-            ]
-        )
+        numbered = enumerate(examples, 1)
+        return np.array([(number, at == one.target) for number, one in numbered for at in range(len(one.sequences))])
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return -_log_softmax(logits, targets) * targets[:, 1]
@@ -59,12 +49,7 @@ class ChoiceScorer(Scorer):
 
     def resampler(self, outcomes: Sequence[Verdict]) -> Resampler:
         (predicted, true), places = answers(outcomes), _places(outcomes)
-
-        def score(rows: NDArray[Any]) -> dict[str, float]:
-            metrics = class_metrics(predicted[rows], true[rows], places)
-            return {name: metrics[name] for name in self.names}
-
-        return score
+        return lambda rows: class_metrics(predicted[rows], true[rows], max(places, 3))  # No "f1" of two.
 
     def analysis(self, outcomes: Sequence[Verdict]) -> dict[str, Any]:
         counts = np.bincount(answers(outcomes)[1])
@@ -111,5 +96,5 @@ TASK = Task(
     divergence=kl_divergence(_log_softmax),
     scorer=ChoiceScorer(),
     predictor=ChoicePredictor(),
-    stock=ChoiceStock(),
+    stock=Stock("ForMultipleChoice"),
 )

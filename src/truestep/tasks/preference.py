@@ -33,9 +33,7 @@ REFERENCE = "reference"  # The starting model's log-probability of each sequence
 class PreferenceEncoder(ChatEncoder):
     def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
         if self.tokenizer.eos_token is None:
-            raise InputError(
-                "DPO needs a model that generates text. For this one to score answers, give --task reward."
-            )
+            raise InputError("DPO needs a model that generates text. To have it score answers, give --task reward.")
         sides = super().encode([side for record in records for side in _as_chats(record)], notes)
         for row, ((chosen, is_cut), (rejected, is_other_cut)) in enumerate(zip(sides, sides, strict=True)):
             is_cut |= is_other_cut

@@ -1,15 +1,11 @@
 """What is added to, or weighed in, a task's loss."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from truestep.core.settings import Settings, setting
 
 
-@dataclass(frozen=True, kw_only=True)
-class MethodSettings(Settings):
-    title = "methods"
-
+class MethodSettings(Settings, title="methods"):
     class_weights: tuple[str, ...] = setting(
         (), "Weigh the classes in the loss: balanced, or NAME=W for some of them.", metavar="WEIGHT"
     )
@@ -28,11 +24,8 @@ class MethodSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class TaskSettings(Settings):
+class TaskSettings(Settings, title="methods"):
     """Each belongs to the task that has it among its `defaults`."""
-
-    title = "methods"
 
     dpo_beta: float | None = setting(
         None, "For preference: how firmly the model is held to the one it starts from; 0.1 if not given.", above=0

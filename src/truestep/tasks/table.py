@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from truestep.core.errors import InputError
@@ -72,7 +71,6 @@ def trained_for(pretrained: Pretrained) -> Schema | None:
     return pretrained.saved_schema or next(filter(None, published), None) or stock_schema(pretrained.config, class_name)
 
 
-@dataclass(frozen=True, kw_only=True)
 class TaskColumns(ColumnSettings):
     """The columns' settings, with --task checked against the table of tasks."""
 

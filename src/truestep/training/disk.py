@@ -27,9 +27,8 @@ class Space(NamedTuple):
         model = engine.outline() if engine.strategy.alters_model else engine.model
         products, trained = spec.products, sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         slots = 2 * ("betas" in engine.optimizer.defaults) + bool(engine.optimizer.defaults.get("momentum"))
-        merged = (
-            sum(logical_sizes(model).values()) * (4 if products.save_dtype == "fp32" else 2) * (products.base is None)
-        )
+        each = 0 if products.base else 4 if products.save_dtype == "fp32" else 2
+        merged = sum(logical_sizes(model).values()) * each
         return cls(4 * trained * (1 + slots), merged + 4 * trained * (products.lora is not None))
 
     def require(self, folder: RunFolder, kept: int, saves: int) -> None:

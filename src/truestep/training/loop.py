@@ -69,9 +69,8 @@ class Loop:
         self.selection = Selection(settings.metric)
         self.checkpointer: DiskCheckpointer | MemoryCheckpointer = MemoryCheckpointer(engine, self.selection)
         if self.folder is not None:
-            self.checkpointer = DiskCheckpointer(
-                engine, self.selection, self.folder.checkpoints, settings.keep_checkpoints, spec.resuming.migration
-            )
+            keep, migration = settings.keep_checkpoints, spec.resuming.migration
+            self.checkpointer = DiskCheckpointer(engine, self.selection, self.folder.checkpoints, keep, migration)
         self.log = MetricsLog(self.folder.log if self.folder else None)
         trackers = map(tracker, dict.fromkeys(settings.track))
         self.callbacks = [self.log, ProgressDisplay(), *trackers, *callbacks]

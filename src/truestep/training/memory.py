@@ -84,11 +84,8 @@ def estimate(size: Size, settings: TaskRunSettings, processes: int, device: torc
     weights = 4 * trained + sum(part.frozen * (4 if is_deepspeed else part.stored_bytes) for part in parts)
     whole = weights, 4 * trained, 8 * trained if settings.optimizer == "adamw" else 0
     # ZeRO's stages share out the last of the three, the last two, or all.
-    stage = (
-        settings.deepspeed_stage
-        if is_deepspeed
-        else {"zero1": 1, "zero2": 2, "fsdp": 3}.get(settings.strategy or "", 0)
-    )
+    stages_of = {"zero1": 1, "zero2": 2, "fsdp": 3, "deepspeed": settings.deepspeed_stage}
+    stage = stages_of.get(settings.strategy or "", 0)
     replicas = processes // (stages * tensor_parts)
     own = Memory(*(amount / (replicas if place >= 3 - stage else 1) for place, amount in enumerate(whole)))
     in_half = Precision.choose(settings.precision, device).dtype.itemsize == 2
@@ -144,11 +141,8 @@ def memory_notes(model: Any, settings: TaskRunSettings, device: torch.device) ->
     room = _USABLE * _capacity(device, processes if place is None else place.local_size)
     if sum(memory) > room:
         ways = "; or ".join(_remedies(size, settings, processes, room, device)) or "a smaller model"
-        yield Note(
-            f"that is {byte_size(sum(memory))}, and {device} has {byte_size(room)} for it. "
-            f"To make it fit, give {ways}.",
-            "warning",
-        )
+        lack = f"that is {byte_size(sum(memory))}, and {device} has {byte_size(room)} for it."
+        yield Note(f"{lack} To make it fit, give {ways}.", "warning")
 
 
 def _remedies(

@@ -196,9 +196,7 @@ class Run:
 
             def save(draft: Path) -> dict[str, Any] | None:
                 write(draft)
-                return spec.addendum and spec.addendum(
-                    details, draft / ("model" if products.base is None else "adapter")
-                )
+                return spec.addendum and spec.addendum(details, draft / ("adapter" if products.base else "model"))
 
             return engine.world.on_main(partial(write_products, folder, details, analysis, save, spec))
 

@@ -1,7 +1,6 @@
 """How long a run trains, and the groups of settings that the engine and the loop take."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, Self
 
 from truestep.core.errors import InputError
@@ -30,10 +29,7 @@ DERIVED_FROM = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainingSettings(Settings):
-    title = "training"
-
+class TrainingSettings(Settings, title="training"):
     epochs: float | None = setting(None, "Passes over the data: 3 if neither this nor --steps is given.", at_least=0)
     steps: int | None = setting(None, "Updates to take, in place of --epochs.", at_least=0)
     batch_size: int = setting(DEFAULT_BATCH_SIZE, "Examples in one update, over all processes.", at_least=1)
@@ -51,19 +47,14 @@ class TrainingSettings(Settings):
         return math.ceil(round(epochs * steps_per_epoch, 9)) if self.steps is None else self.steps
 
 
-@dataclass(frozen=True, kw_only=True)
-class PackingSettings(Settings):
-    title = "hardware"
-
+class PackingSettings(Settings, title="hardware"):
     no_packing: bool = setting(False, "Pad micro-batches, even where the model could run them packed.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class LoopSettings(TrainingSettings, OptimizerSettings, EngineSettings, PackingSettings, RunSettings):
     """What every run needs, whether a command or a `Trainer` starts it."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class TaskRunSettings(LoraSettings, MethodSettings, LoopSettings):
     def completed(self, **found: Any) -> Self:
         """Make the settings that a run uses: these with what was `found` in the data and the model, and no gaps."""
@@ -75,10 +66,7 @@ class TaskRunSettings(LoraSettings, MethodSettings, LoopSettings):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainerSettings(TaskRunSettings):
-    title = "data"
-
+class TrainerSettings(TaskRunSettings, title="data"):
     max_length: int | None = setting(None, "Tokens kept of a text that the Trainer tokenises.", at_least=2)
     num_workers: int = setting(0, "Processes that load batches ahead.", at_least=0)
 

@@ -1,6 +1,5 @@
 """Which text to pretrain on, and with which objective."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from truestep.core.errors import InputError
@@ -9,10 +8,7 @@ from truestep.core.settings import Settings, Source, setting
 MASK_RATE = 0.15
 
 
-@dataclass(frozen=True, kw_only=True)
-class CorpusSettings(Settings):
-    title = "corpus"
-
+class CorpusSettings(Settings, title="corpus"):
     train: tuple[Source, ...] = setting(
         (), "Text files, tables or folders of them. A text file is one document, and so is a row.", metavar="FILE"
     )
@@ -36,9 +32,7 @@ class CorpusSettings(Settings):
         at_least=0,
         below=1,
     )
-    mask_rate: float = setting(
-        MASK_RATE, "The share of tokens to predict.", above=0, at_most=1, needs=("objective", "masked")
-    )
+    mask_rate: float = setting(MASK_RATE, "The share to predict.", above=0, at_most=1, needs=("objective", "masked"))
 
     def check(self) -> None:
         if not self.train:

@@ -45,10 +45,8 @@ class Omissions:
             answer = conversation.messages[at]
             findings += _in_answer(answer, turn.generated, self._lost)
             if turn.adds_thought and answer.reasoning:
-                self._inform(
-                    f"the chat template has no place for {quote(answer.reasoning_name)}, so it stands in {THINK} tags",
-                    place,
-                )
+                name = quote(answer.reasoning_name)
+                self._inform(f"the chat template has no place for {name}, so it stands in {THINK} tags", place)
         if rest and not any(message.is_target for message in rest):
             findings.append('the "content" of the messages after the last answer to learn is not used')
         self._note(findings, place)

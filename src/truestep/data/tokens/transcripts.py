@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Transcriber:
         sequences += [empty for earlier, _ in pairwise(beyond) if self._rewrites(END_THINK in earlier.content)]
         return Example(row, tuple(sequences), np.concatenate(targets)), is_cut
 
-    def _tokens(self, transcript: Transcript) -> tuple[Integers, list[Integers]]:
+    def _tokens(self, transcript: Transcript) -> tuple[Integers, list[Any]]:
         """The transcript's tokens, and for each answer the positions of its targets."""
         encoding = self.template.framing.encode(transcript.text, return_offsets_mapping=True)
         ids, spans = encoding["input_ids"], encoding["offset_mapping"]

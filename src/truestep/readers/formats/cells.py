@@ -116,11 +116,8 @@ def number_reader(column: Collection[str]) -> Callable[[str], float | None]:
     """Reads the numbers of a column. Whether 1,250 is above a thousand or below two depends on its other cells."""
     texts = [_plain_digits(text) for text in column]
     points, commas = (sum(bool(form.fullmatch(text)) for text in texts) for form in (_WITH_POINT, _WITH_COMMA))
-    form, marks = (
-        (_WITH_COMMA, str.maketrans(",", ".", ". '"))
-        if commas > points
-        else (_WITH_POINT, str.maketrans("", "", ", '"))
-    )
+    form = _WITH_COMMA if commas > points else _WITH_POINT
+    marks = str.maketrans(",", ".", ". '") if commas > points else str.maketrans("", "", ", '")
 
     def read(cell: str) -> float | None:
         text = _plain_digits(cell)

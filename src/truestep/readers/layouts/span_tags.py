@@ -5,17 +5,26 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import regex
+
 from truestep.core.errors import InputError
 from truestep.core.messages import plural, warn
 from truestep.readers.formats.cells import Cell, listing, quote, text_of
 from truestep.readers.formats.tables import Table
 from truestep.readers.layouts.spans import Span, spans_in
-from truestep.readers.layouts.words import find_words
 
 OUTSIDE = "O"
 WIDENED = "widened {} that cut a word to whole words"
 OVERLAPPING = "left out {} that shared a word with one at least as long"
 WORDLESS = "left out {} that held no word"
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_LETTERS = rf"[^\W{_UNSPACED}]+"
+_WORD = regex.compile(rf"https?://\S+|(?:[@#]|(?<=\w)['’])?{_LETTERS}(?:[-.&]{_LETTERS})*|(?!\s)\X")
+
+
+def find_words(text: str) -> list[tuple[int, int]]:
+    """Find each word's offsets. As in tagged corpora, punctuation stands apart, and so does each Han sign."""
+    return [match.span() for match in _WORD.finditer(text)]
 
 
 class Tagged(NamedTuple):

@@ -87,9 +87,7 @@ def answers_in(cells: Cells, label: str) -> list[Answer] | None:
     listed = None if text_of(starts) and list_of(starts) is None else list_of(texts)
     texts, starts = ([texts], [starts]) if listed is None else (listed, list_of(starts) or [""] * len(listed))
     if len(texts) != len(starts) or not all(isinstance(text, str) for text in texts):
-        raise InputError(
-            f'{quote(text_of(cells[label]))} is not a list of answers, each with a "text" and an "answer_start".'
-        )
+        raise InputError(f'{quote(text_of(cells[label]))} is not a list of answers with "text" and "answer_start".')
     return [Answer(text, _offset(start)) for text, start in zip(texts, starts, strict=True) if text.strip()]
 
 

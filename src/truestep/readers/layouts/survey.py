@@ -56,9 +56,8 @@ class Column:
     def is_bookkeeping(self) -> bool:
         """Whether it holds identifiers, row numbers or dates."""
         sample = list(islice(self.values, 200))
-        counts_rows = self.values.total() == len(self.values) > 3 and sample in (
-            [str(number) for number in range(start, start + len(sample))] for start in (0, 1)
-        )
+        numberings = ([str(number) for number in range(start, start + len(sample))] for start in (0, 1))
+        counts_rows = self.values.total() == len(self.values) > 3 and sample in numberings
         is_date = all(len(value) < 36 and _DATE.fullmatch(value) for value in sample)
         return bool(names.IDENTIFIER.search(self.name)) or counts_rows or is_date
 

@@ -83,13 +83,8 @@ def _read(pretrained: Pretrained, modules: list[dict[str, Any]]) -> tuple[Encodi
     prompts = dict(model.get("prompts") or {})
     if "document" not in prompts and (older := prompts.get("passage") or prompts.get("corpus")):
         prompts["document"] = older
-    encoding = Encoding(
-        mode,
-        prompts,
-        model.get("default_prompt_name"),
-        pooling.get("include_prompt", True),
-        transformer.get("do_lower_case", False),
-    )
+    encoding = Encoding(mode, prompts, model.get("default_prompt_name"), pooling.get("include_prompt", True))
+    encoding = encoding._replace(lower_case=transformer.get("do_lower_case", False))
     return encoding, transformer.get("max_seq_length")
 
 

@@ -140,13 +140,10 @@ class RankScorer(Scorer):
 
     def analysis(self, outcomes: Sequence[Embedded]) -> dict[str, Any]:
         ranks, _, firsts = rank(outcomes, TEMPERATURE)
+        expected = {row: quote(outcomes[row].pair.positive, 200) for row in worst(ranks, ranks > 1)}
         mistakes = [
-            {
-                "row": row,
-                "expected": f"rank {ranks[row]:,}: {quote(outcomes[row].pair.positive, 200)}",
-                "predicted": quote(firsts[row], 200),
-            }
-            for row in worst(ranks, ranks > 1)
+            {"row": row, "expected": f"rank {ranks[row]:,}: {text}", "predicted": quote(firsts[row], 200)}
+            for row, text in expected.items()
         ]
         return {"mistakes": mistakes}
 

@@ -88,11 +88,8 @@ class TextEncoder(Encoder):
             rows = plural(len(examples), "row")
             yield Note(f"{name}: {len(several):,} of {rows} read in windows, up to {max(several):,} each.")
         if name and (longest := examples.lengths.max(initial=0)) > _MANY_TOKENS:
-            yield Note(
-                f"{name}: the longest text has {longest:,} tokens, and its windows go through the model together. "
-                "If memory runs out, shorten it or train with --gradient-checkpointing.",
-                "warning",
-            )
+            fact = f"{name}: the longest text has {longest:,} tokens, and its windows go through the model together."
+            yield Note(f"{fact} If memory runs out, shorten it or train with --gradient-checkpointing.", "warning")
 
 
 def refuse_idle(encoder: Encoder | None, task: str, given: Mapping[str, Any]) -> None:

@@ -48,8 +48,11 @@ class SequenceHead(TaskHead):
     pooled: bool = True
 
 
+@dataclass(frozen=True)
 class Stock(Part):
     """Recognises models that others have trained for a task, and takes their batches apart."""
+
+    suffix: str | None = None  # Of the stock classes' names, where that is all there is to check.
 
     def published(self, pretrained: Pretrained) -> Schema | None:
         """Find the schema of a model from its files, where its class does not tell."""
@@ -57,7 +60,7 @@ class Stock(Part):
 
     def schema_for(self, config: Any, class_name: str, labels: Any) -> Schema | None:
         """Find the schema of a model whose own loss is this task's. `labels` are a batch of its own, or None."""
-        return None
+        return Schema(self.schema.task) if self.suffix and class_name.endswith(self.suffix) else None
 
     def example(self, row: int, tokens: Tokens, labels: NDArray[Any]) -> Example | None:
         """Make the example for one row of a stock batch, without its padding. None if the stock loss skips it."""

@@ -99,9 +99,8 @@ def _best_in(at: int, logits: Scores, window: Window, longest: int) -> _Candidat
     longest = min(longest, window.count)
     sums = starts[:, None] + sliding_window_view(np.pad(ends, (0, longest - 1), constant_values=-np.inf), longest)
     start, more = np.unravel_index(sums.argmax(), sums.shape)
-    return _Candidate(
-        sums[start, more], at, window.position + int(start), window.position + min(int(start + more), window.count - 1)
-    )
+    end = min(int(start + more), window.count - 1)
+    return _Candidate(sums[start, more], at, window.position + int(start), window.position + end)
 
 
 def _probability(logits: Scores, start: int, end: int) -> float:

@@ -47,14 +47,10 @@ def answers(verdicts: Sequence[Verdict]) -> tuple[NDArray[Any], NDArray[Any]]:
 
 def confident_mistakes(verdicts: Sequence[Verdict], name: Callable[[Any], str]) -> list[dict[str, Any]]:
     confidence, right = _confidence_and_right(verdicts)
+    wrong = ((row, verdicts[row]) for row in worst(confidence, ~right))
     return [
-        {
-            "row": row,
-            "expected": name(verdicts[row].target),
-            "predicted": name(verdicts[row].predicted),
-            "confidence": verdicts[row].confidence,
-        }
-        for row in worst(confidence, ~right)
+        {"row": row, "expected": name(one.target), "predicted": name(one.predicted), "confidence": one.confidence}
+        for row, one in wrong
     ]
 
 

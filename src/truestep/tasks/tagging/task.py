@@ -13,7 +13,7 @@ from truestep.core.spreadsheet import as_text
 from truestep.data.tokens.tokenise import special_tokens
 from truestep.data.tokens.words import add_prefix_space, tokens_by_word, windows
 from truestep.readers.formats.cells import Cell, list_of
-from truestep.readers.layouts.words import find_words
+from truestep.readers.layouts.span_tags import find_words
 from truestep.readers.tags import TagReader, words_at
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import TaskHead, TokenStock, stock_labels
@@ -51,11 +51,8 @@ class TagHead(TaskHead):
 
 class TagStock(TokenStock):
     def schema_for(self, config: Any, class_name: str, labels: Any) -> Schema | None:
-        return (
-            Schema(self.schema.task, labels=stock_labels(config))
-            if class_name.endswith("ForTokenClassification")
-            else None
-        )
+        fits = class_name.endswith("ForTokenClassification")
+        return Schema(self.schema.task, labels=stock_labels(config)) if fits else None
 
 
 class EntityScorer(Scorer):
