@@ -46,8 +46,10 @@ class Training:
 
 def truestep(model, rows, training, after_update):
     import truestep
+    from truestep.core.settings import OWNS_PROCESS
     from truestep.runs.log import MetricsLog
 
+    OWNS_PROCESS.set(True)  # As under the command, which tunes the allocator.
     trainer = truestep.Trainer(
         model,
         rows,

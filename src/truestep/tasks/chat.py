@@ -12,9 +12,9 @@ from truestep.data.tokens.chat_template import TRAINING_DATE, ChatTemplate
 from truestep.data.tokens.omissions import Omissions
 from truestep.data.tokens.store import ExampleStore
 from truestep.data.tokens.transcripts import WHOLE_ANSWERS, Transcriber
-from truestep.models.loading import Pretrained
 from truestep.readers.chats import ChatReader
 from truestep.readers.conversation import ASSISTANT, Conversation
+from truestep.tasks.hints import Pretrained
 from truestep.tasks.language import PROMPTS_AT_ONCE, CausalHead, Perplexity, VocabularyLoss, warn_if_cut_off
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.predictor import LoadedModel, Prediction, RowPredictor

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from truestep.core.forward import Outputs, Request
 from truestep.core.messages import plural, warn
+from truestep.tasks.hints import Tensor
 from truestep.tasks.parts.head import TaskHead
 from truestep.tasks.parts.loss import TokenLoss
 from truestep.tasks.parts.scorer import Scorer

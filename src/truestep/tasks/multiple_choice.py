@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from truestep.core.examples import Example, Record
 from truestep.core.messages import Note
 from truestep.data.tokens.tokenise import tokenise
 from truestep.readers.choices import ChoiceReader
+from truestep.tasks.hints import Tensor
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import SequenceHead, Stock
 from truestep.tasks.parts.loss import Loss, Scores, kl_divergence

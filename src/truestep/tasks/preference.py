@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens
@@ -20,6 +19,7 @@ from truestep.data.tokens.transcripts import WHOLE_ANSWERS
 from truestep.readers.layouts.pairs import Pair
 from truestep.readers.pairs import PreferenceReader
 from truestep.tasks.chat import CHAT_USAGE, ChatEncoder, ChatHead, ChatPredictor
+from truestep.tasks.hints import Tensor
 from truestep.tasks.pairs import PairScorer, Rewards
 from truestep.tasks.parts.encoder import Encodings
 from truestep.tasks.parts.loss import Loss, Reference, Scores

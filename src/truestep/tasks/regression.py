@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from truestep.core.examples import Example, Record, Schema, Usage
 from truestep.readers.labelled import NumberReader
+from truestep.tasks.hints import Tensor
 from truestep.tasks.parts.encoder import TextEncoder
 from truestep.tasks.parts.head import SequenceHead, Stock
 from truestep.tasks.parts.loss import Divergence, Loss, Scores

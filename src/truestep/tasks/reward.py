@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from truestep.core.errors import located
 from truestep.core.examples import Example, Record, Tokens, Usage
@@ -21,6 +20,7 @@ from truestep.data.tokens.tokenise import tokenise
 from truestep.readers.conversation import Conversation, Message
 from truestep.readers.layouts.pairs import Pair
 from truestep.readers.pairs import RewardReader
+from truestep.tasks.hints import Tensor
 from truestep.tasks.pairs import PairScorer
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import SequenceHead

@@ -11,9 +11,9 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens, Usage
 from truestep.core.messages import Note, plural, warn
 from truestep.data.tokens.tokenise import tokenise
-from truestep.models.loading import Pretrained
 from truestep.readers.formats.cells import quote
 from truestep.readers.sources import SourceReader
+from truestep.tasks.hints import Pretrained
 from truestep.tasks.language import PROMPTS_AT_ONCE, Perplexity, VocabularyLoss, warn_if_cut_off
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import Stock, TaskHead

@@ -5,11 +5,11 @@ from itertools import tee
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from truestep.core.examples import Example, Tokens
 from truestep.data.tokens.tokenise import tokenise
 from truestep.tasks.embedding.sentence_files import Encoding
+from truestep.tasks.hints import Tensor
 
 Role = str | None  # The name of a text's prompt, or None for the model's default.
 

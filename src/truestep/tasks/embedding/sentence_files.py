@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from truestep.core.errors import InputError
-from truestep.models.loading import Pretrained
+from truestep.tasks.hints import Pretrained
 
 MODULES = "modules.json"
 _TRANSFORMER = "sentence_bert_config.json"

@@ -11,19 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Part, Record, Schema, Usage
 from truestep.core.forward import Objective, Outputs
 from truestep.core.messages import Note, say
-from truestep.models.loading import Pretrained
 from truestep.readers.formats.cells import quote
 from truestep.readers.layouts.search_columns import DOCUMENT, QUERY, ROLES
 from truestep.readers.search import SearchReader
 from truestep.tasks.embedding.pooling import Pooling, Role
 from truestep.tasks.embedding.retrieval import Embedded, Pair, rank
 from truestep.tasks.embedding.sentence_files import MODULES, Encoding, has_pooling, read_encoding, write_encoding
+from truestep.tasks.hints import Pretrained, Tensor
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import Stock, TaskHead
 from truestep.tasks.parts.loss import Loss, Scores

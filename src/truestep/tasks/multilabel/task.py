@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens, Usage
 from truestep.readers.labelled import LabelSetReader
+from truestep.tasks.hints import Tensor
 from truestep.tasks.multilabel.thresholds import best_cuts
 from truestep.tasks.parts.encoder import TextEncoder
 from truestep.tasks.parts.head import SequenceHead, Stock, stock_labels

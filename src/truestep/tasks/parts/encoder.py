@@ -10,7 +10,7 @@ from truestep.core.messages import Note, plural
 from truestep.data.tokens.framing import framing_of, stays_text
 from truestep.data.tokens.store import ExampleStore
 from truestep.data.tokens.tokenise import tokenise, tokenise_in_windows
-from truestep.models.loading import Pretrained
+from truestep.tasks.hints import Pretrained
 
 Encodings = Iterator[tuple[Example, bool]]  # Each record's example, and whether it lost tokens to the length.
 _MANY_TOKENS = 16_384  # For one micro-batch of a base-sized model, about 12 GB in training.

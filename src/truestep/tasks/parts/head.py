@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from truestep.core.examples import IGNORED, Example, Head, Part, Schema, Tokens
 from truestep.core.messages import Note
-from truestep.models.loading import Pretrained
+from truestep.tasks.hints import Pretrained
 
 
 @dataclass(frozen=True)

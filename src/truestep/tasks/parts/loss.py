@@ -5,11 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Part
 from truestep.core.forward import Outputs, Request
+from truestep.tasks.hints import Tensor
 from truestep.tasks.settings import MethodSettings
 
 Scores = NDArray[np.float32]

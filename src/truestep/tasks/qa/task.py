@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Usage
 from truestep.core.messages import Note, plural, say
 from truestep.data.tokens.passages import in_windows
-from truestep.models.loading import Pretrained
 from truestep.readers.questions import NO_ANSWER, QuestionReader
+from truestep.tasks.hints import Pretrained, Tensor
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import Stock, TaskHead
 from truestep.tasks.parts.loss import Loss, Scores
