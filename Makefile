@@ -3,10 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+LOWEST := $(VENV)/lowest
+EXTRAS := parquet xlsx datasets qlora seq2seq onnx deepspeed tensorboard mlflow wandb
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 INSTALL ?= $(BIN)/pip install
 
-.PHONY: demo test test-all lint format reference bench bench-modelled test-gpu bench-gpu test-horovod
+.PHONY: demo test test-all test-lowest lint format reference bench bench-modelled test-gpu bench-gpu test-horovod
 
 demo: $(VENV)/.base
 	$(BIN)/truestep demo
@@ -15,6 +17,15 @@ demo: $(VENV)/.base
 test test-all: $(VENV)/.dev $(VENV)/.triton
 	$(PYTEST) -m "not gpu and not horovod" $(if $(filter test-all,$@),--all)
 	$(PYTEST) -m gpu -rs $(if $(filter test-all,$@),--all)
+
+# In an environment of its own, with the lowest version that pyproject.toml allows of each library that users install.
+test-lowest: $(VENV)/.torch
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct pyproject.toml \
+		$(addprefix --extra ,$(EXTRAS)) > $(LOWEST)/versions.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/versions.txt --editable ".[dev]"
+	PATH=$(abspath $(LOWEST))/bin:$$PATH $(subst $(BIN),$(LOWEST)/bin,$(PYTEST)) -m "not gpu and not horovod"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

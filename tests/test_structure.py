@@ -19,7 +19,8 @@ def names_a_task(path):
     names = {*TASKS, *CORPUS_TASKS} - {"tokens"}  # That one is also what every log line counts.
     tree = ast.parse(path.read_text(encoding="utf-8"))
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    attributes = {call.args[1] for call in calls if ast.unparse(call.func) == "getattr"}  # Such as a config's `causal`.
+    # Such as a config's `causal`, or the name of an extra.
+    attributes = {call.args[1] for call in calls if ast.unparse(call.func) in ("getattr", "require")}
     return any(
         (isinstance(node, ast.Constant) and node.value in names and node not in attributes)
         or (isinstance(node, ast.ImportFrom) and node.module in homes)
@@ -47,5 +48,5 @@ def test_only_one_module_knows_of_releases_and_only_the_command_redirects_messag
     def having(pattern):
         return sorted(path.name for path in SOURCE.rglob("*.py") if re.search(pattern, path.read_text("utf-8")))
 
-    assert having(r"(?i)(first|second|earlier|older) release|[\"']revision[\"']") == ["migrate.py"]
+    assert having(r"(?i)(first|second|earlier|older) release|manifest.*revision") == ["migrate.py"]
     assert having("redirect_stderr") == ["main.py"]

@@ -304,7 +304,7 @@ def test_unused_sentences_are_named(capsys):
     read(rows, text="body")
     assert '"title" is not used. To read both as a pair, give --text "title" "body"' in capsys.readouterr().err
     read(rows, text=["title", "body"])
-    assert not capsys.readouterr().err
+    assert capsys.readouterr().err == "the data in memory: not used: who.\n"
 
 
 QUESTION = {"question": "When does it open?", "answers": [{"text": "nine", "answer_start": 12}]}

@@ -58,7 +58,7 @@ def test_spans_give_way_to_recurring_values_unless_they_are_named_as_the_label(s
 
 @pytest.mark.parametrize("cell", ["wrench, tape", ["sorted", "len"], "None"])
 def test_tools_without_an_object_are_an_ordinary_column(cell, capsys):
-    assert read([chat("Here.", tools=cell)]).records[0].details.tools == []
+    assert not read([chat("Here.", tools=cell)]).records[0].details.tools
     assert "not used: tools" in capsys.readouterr().err
 
 

@@ -93,7 +93,7 @@ def test_other_columns_are_named_with_choices():
     assert read(rows, task="reward", text="q", choices=["better", "worse"]).records[0].choices == (GOOD, BAD)
     with pytest.raises(InputError, match="Name the two with --choices"):
         read(rows, task="preference")
-    with pytest.raises(InputError, match="--label has no effect"):
+    with pytest.raises(InputError, match="is the rejected answer"):
         read([LAYOUTS["texts"]], task="preference", label="rejected")
 
 

@@ -44,10 +44,13 @@ def test_a_row_that_is_left_out_is_named_with_its_file(tmp_path, capsys):
     assert "25 rows; left out 1 with no label (line 3 of " in capsys.readouterr().err
 
 
-def test_a_file_whose_columns_have_other_names_is_refused(tmp_path):
+def test_a_file_whose_columns_have_other_names_is_read_by_those(tmp_path):
     other = plain.write_csv(tmp_path / "b.csv", [{"text": row["text"], "colour": row["label"]} for row in ROWS])
-    with pytest.raises(truestep.InputError, match=r'b\.csv has no row with text in "text", label in "label"'):
-        read([plain.write_csv(tmp_path / "a.csv", ROWS), other])
+    schema, records = read([first := plain.write_csv(tmp_path / "a.csv", ROWS), other])
+    assert [schema.labels[one.target] for one in records] == [row["label"] for row in ROWS] * 2
+    bare = plain.write_csv(tmp_path / "c.csv", [{"text": row["text"]} for row in ROWS])
+    with pytest.raises(truestep.InputError, match=r'c\.csv has no row with text in "text", label in "label"'):
+        read([first, bare])
 
 
 def test_the_command_takes_several_and_resumes_with_them(tmp_path, command, saved_model):

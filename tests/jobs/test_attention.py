@@ -17,7 +17,7 @@ from truestep.core.errors import InputError, RunError
 from truestep.jobs import shrink
 from truestep.jobs.settings import CompressSettings
 from truestep.models.compressed import WEIGHTS
-from truestep.serving.bench import _measure, bench
+from truestep.serving.bench import _measure, _table
 from truestep.serving.export import export
 from truestep.serving.settings import BenchSettings
 
@@ -98,7 +98,7 @@ def test_a_decoder_becomes_a_stock_model_with_a_smaller_cache(tmp_path, monkeypa
     per_head = 2 * 2 * 4 * 4  # Keys and values, blocks, width, bytes.
     assert [row["cache_bytes_per_token"] for row in rows] == [3 * per_head, per_head * 8 / 32]
     assert all(row["ms_per_token"] > 0 for row in rows)
-    assert "cache, bytes/token" in bench._table(rows)
+    assert "cache, bytes/token" in _table(rows)
 
 
 def test_all_three_combine_and_a_resumed_run_ends_the_same(encoder, tmp_path, monkeypatch):

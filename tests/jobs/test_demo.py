@@ -8,10 +8,10 @@ import pytest
 import tiny
 import transformers
 
-import truestep
 from truestep.core.errors import InputError
 from truestep.jobs import demo as module
 from truestep.jobs.demo import NEW_TICKETS, TICKETS, demo
+from truestep.jobs.job import open_job
 
 
 def test_the_tickets_are_distinct_and_balanced_and_the_shown_ones_are_new():
@@ -23,7 +23,7 @@ def test_the_tickets_are_distinct_and_balanced_and_the_shown_ones_are_new():
 
 def test_it_runs_twice_and_prints_what_the_saved_model_does(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(module, "finetune", lambda **settings: truestep.finetune(**{"epochs": 0.25} | settings))
+    monkeypatch.setattr(module, "open_job", lambda given: open_job(given.replace(epochs=0.25)))
     model = tiny.save(tmp_path / "tiny")
     demo(None, model)
     printed = capsys.readouterr().out

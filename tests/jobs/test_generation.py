@@ -83,7 +83,7 @@ def test_a_flag_that_would_do_nothing_is_refused(folder, command, tmp_path):
         (["evaluate", classifier, rows, "--max-new-tokens", 2], "generates no text"),
         (["evaluate", folder, text, "--beams", 2], "no effect on plain text"),
         (["evaluate", folder, rows, "--seed", 2], "no effect without --temperature"),
-        (["evaluate", folder, rows, "--beams", 2, "--temperature", 1], "Give one of them"),
+        (["evaluate", folder, rows, "--beams", 2, "--temperature", 1], "Give only one"),
     ]:
         status, _, shown = command(*arguments)
         assert (status, reason in shown) == (2, True), shown

@@ -201,8 +201,6 @@ def test_an_adapter_alone_serves_as_the_merged_model(kind, quantize, tmp_path):
     assert truestep.load(alone).predict("the cat") == truestep.load(merged).predict("the cat")
     assert not main(["export", str(alone), "--format", "dense", "--out", str(tmp_path / "dense")])
     torch.testing.assert_close(load_file(tmp_path / "dense/model.safetensors"), plain.weights(merged))
-    with pytest.raises(truestep.InputError, match="merge it first"):
-        train(alone, tmp_path / "again", kind)
     save(base(kind).half(), source)
     with pytest.raises(truestep.InputError, match="has other weights than when"):
         truestep.load(alone)

@@ -126,8 +126,8 @@ def test_no_exchange_of_two_heads_improves_the_groups():
 @pytest.mark.parametrize(
     ("kind", "count", "reason"),
     [
-        ("bert", 4, "does not divide the model's 6 key-value heads. Choose from 1, 2, 3, 6."),
-        ("llama", 12, "Choose from 1, 2, 3, 6."),
+        ("bert", 4, "does not divide the model's 6 key-value heads. Try one of 1, 2, 3, 6."),
+        ("llama", 12, "Try one of 1, 2, 3, 6."),
         ("gpt2", 1, "a layer each .* It converts BERT"),
         ("olmo2", 1, "cannot run with fewer"),
         ("gpt_oss", 1, "cannot change their order"),  # Each head has a sink of its own.

@@ -212,8 +212,8 @@ def test_a_forward_pass_changes_no_module():
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("by_row", [False, True])
 def test_a_wide_vocabulary_s_gradients_match_torch_s_with_either_library(onednn, by_row, monkeypatch):
-    for module in (onednn, vocabulary):
-        monkeypatch.setattr(module, "prefers_onednn", lambda: onednn)
+    for module in ("onednn", "vocabulary"):
+        monkeypatch.setattr(f"truestep.models.{module}.prefers_onednn", lambda: onednn)
     monkeypatch.setattr(vocabulary, "_CHUNK_ELEMENTS_ELSEWHERE", 2**18)
     torch.manual_seed(0)
     inputs = [torch.randn(shape).div_(4).requires_grad_() for shape in ((300, 256), (2100, 256), (2100,))]

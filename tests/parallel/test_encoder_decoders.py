@@ -8,6 +8,7 @@ from parallel.layouts import LAYOUTS, Outcome, check, run_job
 
 import truestep
 from truestep.core.examples import Schema
+from truestep.models.loading import Loaded
 from truestep.tasks.table import task_for
 from truestep.training.settings import TaskRunSettings
 from truestep.training.task_loss import task_loss
@@ -49,4 +50,9 @@ def test_a_sharded_run_with_dropout_ends_where_one_process_does(pool, tmp_path, 
 @pytest.mark.parametrize(("name", "reason"), [("pipeline_stages", "encoder's output"), ("tensor_parallel", "no plan")])
 def test_a_layout_that_splits_the_blocks_is_refused(name, reason):
     with pytest.raises(truestep.InputError, match=reason):
-        task_loss(tiny_pairs.model(), task_for(Schema("seq2seq")), [], TaskRunSettings(processes=2, **{name: 2}))
+        task_loss(
+            Loaded(tiny_pairs.model(), frozenset()),
+            task_for(Schema("seq2seq")),
+            [],
+            TaskRunSettings(processes=2, **{name: 2}),
+        )

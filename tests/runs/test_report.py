@@ -84,7 +84,7 @@ def test_a_report_holds_the_runs_numbers(tmp_path):
         "mistakes": [{"text": "money back", "expected": "refund", "predicted": "billing", "confidence": 0.97}],
     }
     run = make_run(tmp_path / "a", result=None, analysis=analysis)
-    write_report(run, RESULT)
+    write_report(run, RESULT, FinetuneSettings)
     page = Page(run / "report.html")
     assert (run / "curves.png").read_bytes().startswith(b"\x89PNG")
     for row in (

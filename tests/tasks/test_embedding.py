@@ -23,6 +23,7 @@ from truestep.serving.evaluate import evaluate
 from truestep.tasks.embedding import retrieval
 from truestep.tasks.embedding.pooling import Pooling
 from truestep.tasks.embedding.retrieval import Embedded, Pair, rank
+from truestep.tasks.embedding.sentence_files import Encoding
 
 SETTINGS = {**plain.SGD, "holdout": 0, "device": "cpu", "epochs": 1, "dropout": 0}
 
@@ -293,7 +294,7 @@ def test_the_commands_score_the_whole_file_and_write_its_vectors(command, saved_
 
 def test_a_model_that_gives_every_text_one_vector_ranks_each_positive_last():
     rows = [Embedded(Pair(f"q{at}", f"p{at}", (f"p{at}",)), np.ones((2, 1), dtype=np.float32)) for at in range(12)]
-    assert rank(rows, 0.05).metrics() == pytest.approx(
+    assert rank(rows, Encoding()).metrics() == pytest.approx(
         {"loss": np.log(12), "mrr": 1 / 12, "recall_at_1": 0, "recall_at_10": 0}
     )
 
@@ -332,8 +333,6 @@ def test_rows_with_labels_of_their_own_need_the_flag(capsys):
         (ROWS, {"teacher": "other"}, "--teacher does not combine"),
         (ROWS, {"pooling": "mean"}, "pools as the model's own files say"),
         ([row | {"negative": ""} for row in ROWS], {"batch_size": 1}, "nothing to tell apart"),
-        ([{"query": "my card", "pos": ["a card", "the card"]}], {}, "row 1: 2 positives"),
-        ([{"query": "my card", "positive": [{"text": "a card"}]}], {}, "row 1: .* nor a list of texts"),
         (plain.rows(), {"task": "embedding"}, 'needs the columns "query" and "positive"'),
         (plain.rows(), {"similarity_temperature": 0.1}, "no effect, since this task is classification"),
     ],

@@ -271,7 +271,7 @@ def test_flat_layouts(fields, answers, capsys):
 
 
 def test_answers_that_are_misplaced_missing_or_absent_are_accounted_for(capsys):
-    cells = [("nine", 43), ("ten", 3), ("", ""), ("nine", "NaN"), ("nine,\nand", "")]
+    cells = [("nine", 41), ("ten", 3), ("", ""), ("nine", "NaN"), ("nine,\nand", "")]
     reading = read_first([ASKED | {"answer": text, "answer_start": at} for text, at in cells], ColumnSettings())
     assert [record.target for record in reading.records] == [LAST, (Answer("nine", 25),), (Answer("nine,\r\nand", 25),)]
     assert reading.left_out == {"whose answer is not in the passage": ["row 2"], "with no label": ["row 3"]}

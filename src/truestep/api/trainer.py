@@ -27,6 +27,7 @@ from truestep.engine.tensor_loss import CountFunction, LossFunction, TensorLoss
 from truestep.models.architectures import find_blocks
 from truestep.models.choose import if_it_sees_padding
 from truestep.models.dropout import dropout_rate
+from truestep.models.loading import Loaded
 from truestep.models.lora import Lora
 from truestep.parallel.join import join
 from truestep.parallel.strategies.base import OptimizerFactory
@@ -190,7 +191,7 @@ class Trainer:
             return None
         targets = (example.target for example in examples())
         weighted = replace(task, objective=task.objective.for_training(self.settings, targets))
-        return task, *task_loss(self.model, weighted, samples, self.settings)
+        return task, *task_loss(Loaded(self.model, frozenset()), weighted, samples, self.settings, examples())
 
     def _refuse_conflicts(self, collate_fn: Collate | None, optimizer: Any, scheduler: Any) -> None:
         of_optimizer = ("lr", "optimizer", "adam_betas", "adam_eps", "weight_decay")

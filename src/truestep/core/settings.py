@@ -38,6 +38,7 @@ class Rules:
     needs: tuple[Any, ...] = ()
     choices: Callable[[], Sequence[str]] | None = None  # For names that come from a table.
     several: bool = False  # For a `Source`: whether it may also be a list of them, which `sources_in` takes apart.
+    code: bool = False  # Whether it may name a function, which runs only if the user gives it, and no stored file.
 
 
 def setting(default: Any, help: str, **rules: Any) -> Any:

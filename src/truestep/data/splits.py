@@ -9,7 +9,7 @@ import numpy as np
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Integers, Record, Schema
-from truestep.core.messages import plural, say, show, warn
+from truestep.core.messages import Note, plural, say, show, warn
 from truestep.core.settings import Source, sources_in
 from truestep.data.digests import Digests, among, row_digests
 from truestep.data.glue import GLUE
@@ -17,8 +17,9 @@ from truestep.data.groups import copies, related
 from truestep.data.holdout import Past, assign_folds, hold_out
 from truestep.data.settings import DataSettings
 from truestep.data.unseen import Unseen, unseen_rows
-from truestep.readers.formats.cells import listing, quote
-from truestep.readers.formats.hub import named_sets, other_splits
+from truestep.readers.formats.cells import USE_MAP, listing, quote
+from truestep.readers.formats.hub import other_splits
+from truestep.readers.formats.set_names import named_sets
 from truestep.readers.layouts.identifiers import NO_GROUP
 from truestep.readers.reader import Reader
 from truestep.readers.reading import NoLabels, Reading, describe, read_first, read_like
@@ -37,6 +38,9 @@ class Splits:
     folds: Integers | None = None  # Each training row's, under --folds.
     # Of each file that has rows which the model trains on, the others. The test file's go by None.
     unseen: dict[str | None, Unseen] = field(default_factory=dict)
+
+    notes: list[Note] = field(default_factory=list)
+    is_mixed: bool = False  # As in `Reading`.
 
     @cached_property
     def digests(self) -> Digests:
@@ -63,7 +67,7 @@ def load_splits(
         glue, folder = GLUE[settings.glue], Path(settings.data or "")
         source, sources = folder / "train.tsv", {name: folder / file for name, file in glue.evals.items()}
         named = {name: getattr(settings, name) or getattr(glue, name) for name in ("text", "label", "task")}
-        columns = ColumnSettings(**named, encoding=settings.encoding)
+        columns = ColumnSettings(**settings.pick(ColumnSettings) | named)
         metric = glue.metric if (columns.label, columns.task) == (glue.label, glue.task) else None
 
     if sources and settings.group and settings.group.lower() != NO_GROUP:
@@ -81,7 +85,7 @@ def load_splits(
     def read(source: Source) -> Reading:
         # Indices mean something only in the order of a model's labels, not in the order that we gave to new ones.
         indexed = known is not None and schema.labels == known.labels
-        return read_like(source, reader, ColumnSettings(encoding=settings.encoding), indexed=indexed)
+        return read_like(source, reader, ColumnSettings(encoding=settings.encoding, map=settings.map), indexed=indexed)
 
     readings = {name: read(source) for name, source in sources.items()}
     test = None if settings.test is None else read(settings.test)
@@ -90,7 +94,8 @@ def load_splits(
     except NoLabels:  # As is usual for a benchmark's.
         say(f"{own_test} has no labels, so it is not scored.")
     evals = {name: reading.records for name, reading in readings.items()}
-    splits = Splits(schema, train, evals, test.records if test else None, metric)
+    notes = [note for reading in (first, *readings.values(), test) if reading for note in reading.notes]
+    splits = Splits(schema, train, evals, test.records if test else None, metric, notes=notes, is_mixed=first.is_mixed)
     if splits_rows:
         splits = _divided(splits, first, settings, seed, seen)
     files: dict[str | None, Reading | None] = {None: test} | dict(readings.items())
@@ -144,7 +149,9 @@ def _check_trainable(reading: Reading) -> None:
     if not reading.records:
         raise InputError(f"{reading.name}: no row has a label in {quote(schema.label or '')}.")
     if reading.records[0].target is None:
-        raise InputError(f"{reading.name}: found {describe(schema)} but no label column. Name it with --label.")
+        raise InputError(
+            f"{reading.name}: found {describe(schema)} but no label column. Name it with --label. {USE_MAP}"
+        )
     if reading.unread:
         used, unread = " ".join(map(quote, schema.text)), quote(reading.unread[0])
         both = f"--text {used} {unread} reads both" if len(schema.text) == 1 else "--text takes one column or two"

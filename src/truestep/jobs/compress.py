@@ -45,7 +45,7 @@ _HIDDEN_WEIGHT = 30.0
 def compress(given: CompressSettings, callbacks: Sequence[Callback] = ()) -> RunResult:
     job = open_job(given)
     prepared = _prepare(job)
-    settings = complete(job.given, prepared, **columns_of(prepared.task.schema) if prepared.task.reader else {})
+    settings = complete(job.given, prepared, **columns_of(prepared) if prepared.task.reader else {})
     compression = _Compression(settings, job.pretrained.name, prepared)
     spec = plan_run(job, settings, prepared, _teacher(job.given, job.pretrained, prepared.task))
     return run(replace(spec, addendum=compression.compare), [compression, *callbacks])
@@ -111,7 +111,7 @@ def _prepare(job: Job[CompressSettings]) -> Prepared:
         raise InputError(f"{settings.model} has no trained head, so it has no score to preserve. Fine-tune it first.")
     settings = with_defaults(settings, {"max_length": known.max_length, "windows": known.windows})
     objective, row_task = known.task, task_named(known.task).row_task
-    labelled = bool(settings.task or settings.label or settings.choices or settings.glue)
+    labelled = bool(settings.task or settings.label or settings.choices or settings.glue or settings.map)
     labelled = labelled or (row_task is not None and holds_rows_of(readers()[row_task], settings.train, settings))
     if objective in CORPUS_TASKS and not labelled:
         if settings.windows:

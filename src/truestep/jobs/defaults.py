@@ -21,7 +21,7 @@ _ENOUGH_HELD_OUT = 200  # To tell a better epoch from a luckier one.
 
 def complete_settings(given: FinetuneSettings, prepared: Prepared, **fixed: Any) -> FinetuneSettings:
     chosen = join(given).on_main(lambda: choose_defaults(given, prepared))
-    return complete(given, prepared, **columns_of(prepared.task.schema) | chosen | fixed)
+    return complete(given, prepared, **columns_of(prepared) | chosen | fixed)
 
 
 def choose_defaults(given: FinetuneSettings, prepared: Prepared) -> dict[str, Any]:
@@ -32,7 +32,8 @@ def choose_defaults(given: FinetuneSettings, prepared: Prepared) -> dict[str, An
             raise InputError(f"{flag(name)} has no effect, since this task is {task.name}. Leave it out.")
     fixed = Given(given.epochs, given.steps, given.batch_size, given.lora_rank)
     schedule = task.schedule.choose(fixed, len(prepared.data.train), config)
-    found = {**_head(given, prepared), **schedule, **task.defaults, "select": _selection(given, prepared)}
+    own = {name: value(task.schema) if callable(value) else value for name, value in task.defaults.items()}
+    found = {**_head(given, prepared), **schedule, **own, "select": _selection(given, prepared)}
     if given.steps is not None:
         del found["epochs"]
     recorded = recorded_in(given.folder(task.name)) if given.resume else {}

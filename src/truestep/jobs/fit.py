@@ -7,18 +7,18 @@ from functools import partial
 from typing import Any, TypeVar
 
 from truestep.core.examples import Examples, targets_of
+from truestep.core.functions import source_digest
 from truestep.core.messages import Note
-from truestep.core.settings import IN_MEMORY
+from truestep.core.settings import IN_MEMORY, flag
 from truestep.data.plan import BatchPlan
 from truestep.data.sources import Shuffled
 from truestep.engine.engine import Engine
 from truestep.jobs.job import Job
 from truestep.jobs.prepared import Data, Prepared
+from truestep.jobs.saved_settings import functions_in
 from truestep.jobs.seen import record_rows
 from truestep.jobs.settings import JobSettings
 from truestep.models.conversion.kind import attention_of
-from truestep.models.sources import locate, weights_checksum
-from truestep.models.unmerged import Base
 from truestep.parallel.join import join
 from truestep.runs.folder import RunFolder
 from truestep.tasks.parts.scorer import Outcome
@@ -50,10 +50,11 @@ def plan_run(job: Job[Any], settings: JobSettings, prepared: Prepared, teacher: 
     source = Shuffled(data.train, plan, training.objective.prepare)
     samples = source.whole_batch(0)[:3]
     difference = own_loss_differs(model, task, samples[0])
-    loss, lora, notes = task_loss(model, training, samples, settings, prepared.loaded.new, teacher)
+    loss, lora, notes = task_loss(prepared.loaded, training, samples, settings, data.train, teacher)
     if difference:
         notes.insert(0, Note(f"{difference}. The run trains with the second.", "warning"))
     contents = job.migration.contents(_digests(data), data.notes, model)  # Taken now, while the model is whole.
+    contents |= join(settings).on_main(lambda: _source_digests(settings))
     evaluator = TaskEvaluator(loss.runner, task)
 
     def begin(engine: Engine, folder: RunFolder | None, steps: int) -> None:
@@ -64,7 +65,7 @@ def plan_run(job: Job[Any], settings: JobSettings, prepared: Prepared, teacher: 
 
     derived = [name for name in DERIVED_FROM if getattr(job.given, name, None) != getattr(settings, name, None)]
     resuming = Resuming(lambda _: contents, derived, job.migration, _how_to_resume(settings))
-    base = Base({}, weights_checksum(locate(settings.model)), settings.quantize) if settings.no_merge else None
+    base = join(settings).on_main(lambda: job.pretrained.as_base(has_model=not settings.no_merge)) if lora else None
     details = {"job": settings.job, "execution": loss.runner.name, "attention": attention_of(model)}
     products = Products(task.tokenizer, lora, base, settings.save_dtype, details, partial(_analysis, task, data))
     notes += memory_notes(model, settings, join(settings).device)
@@ -92,6 +93,13 @@ def _digests(data: Data) -> dict[str, str]:
     }
 
 
+def _source_digests(settings: JobSettings) -> dict[str, str]:
+    return {
+        f"source of {flag(name)}": " ".join(source_digest(function, flag(name)) for function in functions)
+        for name, functions in functions_in(type(settings), vars(settings)).items()
+    }
+
+
 def _analysis(task: Task, data: Data, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     analysis = task.scorer.analysis(outcomes)
     rows = scored_rows(task, next(iter(data.evals.values()))) if analysis.get("mistakes") else []
@@ -105,4 +113,7 @@ def _analysis(task: Task, data: Data, outcomes: Sequence[Outcome]) -> dict[str, 
 def _how_to_resume(settings: JobSettings) -> str:
     if IN_MEMORY in repr(settings.to_dict()):
         return Resuming.how
-    return f"To continue:\n  truestep {settings.job} --out {shlex.quote(settings.out or '')} --resume"
+    words = ["truestep", settings.job, "--out", settings.out or "", "--resume"]
+    for name in functions_in(type(settings), values := settings.to_dict()):
+        words += [flag(name), *(values[name] if isinstance(values[name], list) else [values[name]])]
+    return f"To continue:\n  {shlex.join(words)}"

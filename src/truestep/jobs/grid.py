@@ -11,6 +11,7 @@ from typing import Any
 from truestep.core.errors import InputError, located
 from truestep.core.settings import suggestion
 from truestep.core.yaml_file import read_mapping
+from truestep.jobs.saved_settings import functions_in
 from truestep.jobs.settings import JOBS, JobSettings
 from truestep.lowrank.settings import CONVERSIONS, CompressionSettings
 from truestep.runs.reports.pages import setting
@@ -99,6 +100,8 @@ def _combine(kind: type[JobSettings], base: dict[str, Any], axes: dict[str, list
     for picked in itertools.product(*axes.values()):
         options = dict(zip(axes, picked, strict=True))
         asked = base | {name: value for option in picked for name, value in option.values.items()}
+        if code := [*functions_in(kind, asked)]:
+            raise InputError(f"{code[0]} names a function, and code is never run from a sweep's file. Start each run.")
         values = {name: value for name, value in asked.items() if _acts(kind, name, asked)}
         try:
             settings = kind.parse(values)

@@ -20,7 +20,7 @@ from truestep.jobs.prepared import Prepared
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.averaging import AVERAGING, averaging_block, can_average, remove_averaging
 from truestep.models.choose import choose_runner
-from truestep.models.loading import linear_layers
+from truestep.models.output_layer import linear_layers
 from truestep.models.runner import Runner
 from truestep.models.transforms import transform
 from truestep.parallel.join import join

@@ -29,6 +29,7 @@ def inspect(
         raise InputError("--chat-template has no effect without --model, whose tokens it would arrange.")
     pretrained = _open(model, chat_template) if model else None
     reading = read_first(file, readers(), columns, trained_for(pretrained) if pretrained else None)
+    show(reading.notes)
     schema, records, task = reading.schema, reading.records, task_for(reading.schema)
     # The last task takes any table, so without labels it says nothing.
     is_guess = not schema.label and task.name == [*TASKS][-1]
@@ -51,7 +52,8 @@ def inspect(
 
 def _shown(record: Record, reader: Reader) -> dict[str, Any]:
     label = None if record.target is None else reader.shown_target(record)
-    return {"text": list(record.texts), "label": label} | ({"choices": list(record.choices)} if record.choices else {})
+    choices = {"choices": list(record.choices)} if record.choices else {}
+    return {"text": list(record.texts), "label": label, **choices, **reader.shown_details(record)}
 
 
 def _open(model: str, chat_template: str | None) -> Any:
@@ -111,6 +113,9 @@ def _lines(reading: Reading, summary: dict[str, Any]) -> list[str]:
         label = _shown(record, reading.reader)["label"]
         target = "" if label is None else f" -> {listing(map(str, label if isinstance(label, list) else [label]))}"
         lines.append("  " + " ".join(quote(text, 100) for text in record.texts) + target)
+        lines += [
+            f"    {name}: {listing(map(str, items))}" for name, items in reading.reader.shown_details(record).items()
+        ]
         lines += [f"    {index}: {quote(choice, 100)}" for index, choice in enumerate(record.choices)]
     if tokens := summary.get("tokens"):
         lines += ["", f"Tokens in a row: {tokens['mean']} on average, {tokens['most']:,} at most. The first row's:"]

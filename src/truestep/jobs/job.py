@@ -10,6 +10,8 @@ from truestep.core.yaml_file import read_mapping
 from truestep.jobs.saved_settings import with_defaults
 from truestep.jobs.settings import JobSettings
 from truestep.models.loading import Pretrained
+from truestep.models.saving import companion_files
+from truestep.models.sources import reading
 from truestep.parallel.join import join
 from truestep.runs.folder import RunFolder
 from truestep.runs.migrate import Migration
@@ -37,10 +39,12 @@ def open_job(given: Kind) -> Job[Kind]:  # type: ignore[misc]
         world.on_main(lambda: RunFolder(given.out or "").admit(given))
         path = Path(given.out).expanduser().resolve()
         for source in filter(None, (given.model, given.teacher)):
-            if Path(source).expanduser().resolve() in (path, (path / "model").resolve()):
+            if Path(source).expanduser().resolve() in (path, (path / "model").resolve(), path / "adapter"):
                 raise InputError(f"this run would replace {source}, which it starts from. Choose another --out.")
     pretrained = Pretrained(given.model, getattr(given, "chat_template", None))
     pretrained.quantize, pretrained.is_sharded = given.quantize, given.splits_weights
+    with reading(pretrained.name, "tokenizer"):
+        companion_files(pretrained.tokenizer)  # They are fetched now, and not when the run ends.
     return Job(given, pretrained, migration, started)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from truestep.core.callbacks import Callback
+from truestep.jobs.saved_settings import functions_in
 from truestep.jobs.settings import CompressSettings, FinetuneSettings, JobSettings, PretrainSettings
 from truestep.models.settings import ALLOWS_PICKLE, pickles_allowed
 from truestep.parallel.launchers import current_place, told_once
@@ -30,13 +31,21 @@ def launch(settings: JobSettings, callbacks: Sequence[Callback] = ()) -> "RunRes
             from truestep.parallel.join import own_device
 
             device = own_device(settings, None)
-            stack.enter_context(world_for_job(settings, device, "truestep.jobs.worker", pickle.dumps(settings)))
+            stack.enter_context(
+                world_for_job(settings, device, "truestep.jobs.worker", pickle.dumps(_for_workers(settings)))
+            )
         stack.enter_context(told_once(place))
         if isinstance(settings, FinetuneSettings) and settings.folds:
             from truestep.jobs.folds import cross_validate
 
             return cross_validate(settings, callbacks)
         return getattr(importlib.import_module(f"truestep.jobs.{settings.job}"), settings.job)(settings, callbacks)
+
+
+def _for_workers(settings: JobSettings) -> JobSettings:
+    """Leave out the user's callables, which may not pickle. The first process alone calls them."""
+    plain = settings.to_dict()
+    return settings.replace(**{name: plain[name] for name in functions_in(type(settings), vars(settings))})
 
 
 def finetune(*, config: str | Path | None = None, callbacks: Sequence[Callback] = (), **settings: Any) -> "RunResult":

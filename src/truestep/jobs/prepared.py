@@ -41,6 +41,7 @@ class Data:
     shown: Sequence[Record] = ()  # The first evaluation set as text, for the report's mistakes.
     digests: RowDigests | None = None  # A corpus has none.
     notes: Sequence[Note] = ()
+    is_mixed: bool = False  # Whether some rows have other columns than the schema names.
 
 
 class Prepared(NamedTuple):
@@ -63,7 +64,7 @@ def read_splits(job: RowJob) -> Splits:
 
 
 def encode_splits(job: RowJob, splits: Splits) -> Data:
-    task, notes = task_for(_fitted(job, splits), job.pretrained.tokenizer), []
+    task, notes = task_for(_fitted(job, splits), job.pretrained.tokenizer), list(splits.notes)
     encoder, shown, addendum = task.encoder, next(iter(splits.evals.values()), []), None
     assert encoder and task.reader
     evals: dict[str, Sequence[Record]] = dict(splits.evals)
@@ -89,6 +90,7 @@ def encode_splits(job: RowJob, splits: Splits) -> Data:
         shown=shown,
         digests=RowDigests(splits.digests, row_digests(shown if splits.is_held_out else [])),
         notes=job.migration.accepted(notes),
+        is_mixed=splits.is_mixed,
     )
 
 
@@ -120,9 +122,10 @@ def load_model_for(job: RowJob, data: Data) -> Prepared:
     return Prepared(task, data, replace(loaded, notes=notes))
 
 
-def columns_of(schema: Schema) -> dict[str, Any]:
-    """Give the settings that say how the rows were read."""
-    return {name: getattr(schema, name) for name in ("text", "label", "choices", "task", "windows")}
+def columns_of(prepared: Prepared) -> dict[str, Any]:
+    """Give the settings that say how the rows were read. Where they have several layouts, no columns do."""
+    columns = () if prepared.data.is_mixed else ("text", "label", "choices")
+    return {name: getattr(prepared.task.schema, name) for name in (*columns, "task", "windows")}
 
 
 def _fitted(job: RowJob, splits: Splits) -> Schema:

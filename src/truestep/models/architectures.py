@@ -40,8 +40,8 @@ def architecture_of(model: Any) -> Architecture:
 
 def text_model(model: Any) -> Any:
     """The part that text runs through: all of it, unless the model also has towers for images or sound."""
-    config = getattr(model, "config", None)
-    if config is None or not hasattr(config, "get_text_config") or config.get_text_config() is config:
+    config: Any = getattr(model, "config", None)
+    if not hasattr(config, "get_text_config") or config.get_text_config() is config or is_encoder_decoder(model):
         return model
     parts = (module for module in model.modules() if getattr(module, "config", None) is config.get_text_config())
     return next(parts, model)
@@ -77,6 +77,8 @@ def find_blocks(model: Any) -> list[nn.Module]:
 
 def tower_weights(model: Any) -> list[nn.Parameter]:
     """The weights of the body that no text reaches."""
+    if is_encoder_decoder(model):
+        return tower_weights(model.get_encoder())
     if (text := text_model(model)) is model:
         return []
     reached = set(text.parameters())
@@ -86,3 +88,8 @@ def tower_weights(model: Any) -> list[nn.Parameter]:
 def is_router(name: str) -> bool:
     """By a layer's name. A mixture of experts may route in fp32, whatever the rest computes in."""
     return name.endswith(".gate") or "router" in name
+
+
+def is_tied(model: Any) -> bool:
+    output = model.get_output_embeddings()
+    return output is not None and output.weight is model.get_input_embeddings().weight

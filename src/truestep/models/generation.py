@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +20,13 @@ from transformers import (
 
 from truestep.core.keys import seed_from
 from truestep.core.patching import assigned
+from truestep.data.tokens.languages import Languages
 from truestep.models.architectures import is_encoder_decoder
 from truestep.models.saving import quietly
 from truestep.models.settings import GenerationSettings
-from truestep.models.slabs import slabs
 
 MAX_NEW_TOKENS = 512
 _BATCH_SIZE = 16
-# Of a usual row's length. SmolLM2's <|im_end|> is 0.015 from its neighbour before tuning and 0.14 after.
-_LEAST_DISTANCE = 0.05
 
 Prompts = Mapping[int, Sequence[int]]  # Tokens by the row's number, which keys its samples.
 
@@ -41,20 +41,6 @@ def stop_tokens(model: Any, tokenizer: Any, end_of_turn: str) -> list[int]:
     own = model.generation_config.eos_token_id
     stops = [tokenizer.get_added_vocab().get(end_of_turn), tokenizer.eos_token_id, *np.ravel(own).tolist()]
     return [token for token in dict.fromkeys(stops) if token is not None]
-
-
-def can_end_with(model: Any, token: int) -> bool:
-    """Whether the config names the token as an end, and the output layer can tell it from the others.
-
-    Tokens that pretraining never saw all get the same gradient, so their rows end up nearly equal.
-    """
-    if token not in np.ravel(model.config.get_text_config().eos_token_id).tolist():
-        return False
-    table = model.get_output_embeddings().weight.detach()
-    own = table[token, None].float()
-    parts = [(torch.cdist(own, rows)[0], rows.norm(dim=1)) for _, rows in slabs(table, torch.float32)]
-    distances, lengths = map(torch.cat, zip(*parts, strict=True))
-    return bool(distances.kthvalue(2).values > _LEAST_DISTANCE * lengths.median())  # The nearest is the row itself.
 
 
 def usual_limit(model: Any) -> int:
@@ -93,9 +79,39 @@ def generate(
     return answers
 
 
-def transduce(model: Any, tokenizer: Any, sources: Prompts, settings: GenerationSettings) -> dict[int, Answer]:
-    """An encoder-decoder's text for each source. Its own generation config holds, where the settings do not speak."""
+def teach_to_stop(model: Any, tokenizer: Any, end: int) -> None:
+    """Give an encoder-decoder the end token that its targets have, and a start and a padding token if it has none."""
+    config, generation = model.config, model.generation_config
+    if end not in (stops := [token for token in np.ravel(generation.eos_token_id).tolist() if token is not None]):
+        generation.eos_token_id = [end, *stops] if stops else end
+    starts = (getattr(config.get_text_config(), "bos_token_id", None), tokenizer.bos_token_id, tokenizer.cls_token_id)
+    usual = {"decoder_start_token_id": (*starts, end), "pad_token_id": (tokenizer.pad_token_id, end)}
+    for name, tokens in usual.items() if config.get_text_config() is not config else ():
+        known = (getattr(config, name, None), getattr(generation, name), *tokens)
+        for holder in (config, generation):
+            setattr(holder, name, next(token for token in known if token is not None))
+
+
+def start_in_language(config: Any, model: Any, language: int, sample: Sequence[int]) -> None:
+    """Set a generation config to begin as the decoder does in training, when it is given the target `sample`."""
+    config.forced_bos_token_id = language if sample[0] == language else None
+    shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+    if shift and shift(labels=torch.tensor([sample]))[0, 0] == language:  # mBART moves the last token to the front.
+        config.decoder_start_token_id = language
+
+
+def transduce(
+    model: Any, tokenizer: Any, sources: Prompts, settings: GenerationSettings, marked: tuple[int, Any] | None = None
+) -> dict[int, Answer]:
+    """Generate an encoder-decoder's text for each source, in the language that is `marked` or else in its own.
+
+    Its own generation config holds, where the settings do not speak.
+    """
     config, most = copy.deepcopy(model.generation_config), settings.max_new_tokens or usual_limit(model)
+    if marked:
+        start_in_language(config, model, *marked)
+    starts = {config.forced_bos_token_id, tokenizer.bos_token_id, tokenizer.cls_token_id}
+    starts |= set(languages.ids.values()) if (languages := Languages.of(tokenizer)) else set()
     config.max_new_tokens, config.max_length = min(most, _length_of(model) or most), None
     config.min_length = min(config.min_length or 0, config.max_new_tokens)
     config.num_beams = 1 if settings.temperature else settings.beams or config.num_beams
@@ -105,7 +121,8 @@ def transduce(model: Any, tokenizer: Any, sources: Prompts, settings: Generation
         for row, output in _outputs(model, tokenizer, batch, config, settings, "right"):
             tokens, has_stopped = _until(stops, output[1:])  # BART's start token is its end token.
             is_forced = config.forced_eos_token_id is not None and len(tokens) == config.max_new_tokens - 1
-            text = tokenizer.decode(tokens, skip_special_tokens=True).strip()
+            kept = [token for token in dropwhile(starts.__contains__, tokens) if token != tokenizer.pad_token_id]
+            text = tokenizer.decode(kept).strip()
             answers[row] = Answer(text, has_stopped and not is_forced)
     return answers
 
@@ -135,9 +152,15 @@ def _outputs(
     real = pad_sequence([torch.ones_like(prompt) for prompt in prompts], True, 0, padding_side)
     samplers = LogitsProcessorList([_Sampler(batch, settings, model.device)] if settings.temperature else [])
     # Swapped in, not passed, because the model's own would fill in what this one leaves out.
-    with assigned(model, "generation_config", config), quietly():
+    with assigned(model, "generation_config", config), without_routing(model), quietly():
         output = model.generate(ids, attention_mask=real, logits_processor=samplers, tokenizer=tokenizer)
     return zip(batch, output.tolist(), strict=True)
+
+
+def without_routing(model: Any) -> AbstractContextManager[Any]:
+    """Turn off a mixture's balance loss, which fails on the one token that a step of generation has."""
+    config = model.config.get_text_config()
+    return assigned(config, "output_router_logits", False) if hasattr(config, "output_router_logits") else nullcontext()
 
 
 def _batches(prompts: Prompts) -> Iterator[Prompts]:

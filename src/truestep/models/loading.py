@@ -5,35 +5,35 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from torch import nn
-from transformers.utils import cached_file
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Head, Schema
+from truestep.core.examples import Head
 from truestep.core.keys import seed_from
 from truestep.core.messages import Note, plural, show, warn
 from truestep.core.weights import mark_as_stored, widen
 from truestep.data.corpus.cache import cache_folder
+from truestep.models.adapter import Adapter, describe_head
+from truestep.models.adapter_folder import Base, is_adapter
 from truestep.models.architectures import text_model, tower_weights
 from truestep.models.compressed import compressed_config, is_compressed_folder
+from truestep.models.digests import has_weights, weights_digest
 from truestep.models.dropout import rate_names
 from truestep.models.embedded import embedded_tokens
 from truestep.models.frozen import keep_narrow
-from truestep.models.lora import load_adapter
 from truestep.models.mapped import spilled_to
+from truestep.models.optional_files import optional_file
+from truestep.models.output_layer import add_outputs, name_outputs, output_layer, renew_output_layer
 from truestep.models.quantized import QUANTISING, is_quantized
-from truestep.models.saving import FORMAT_VERSION, SCHEMA_FILE
-from truestep.models.sources import base_of, locate, read_config_file, reading, weights_checksum
-from truestep.models.templates import read_chat_template
+from truestep.models.saving import PROCESSOR_TEMPLATE, read_schema
+from truestep.models.sources import base_of, locate, read_config_file, reading
+from truestep.models.templates import processor_template, read_chat_template
 from truestep.models.transforms import transform
-from truestep.models.unmerged import Base, is_unmerged
 from truestep.models.weights import read_generation_config, read_model
 from truestep.readers.formats.cells import listing
 from truestep.runs.folder import RunFolder
@@ -52,26 +52,43 @@ class Pretrained:
         self.name = locate(name)
         if (run := RunFolder(Path(name))).keeps_replaced_model:
             warn(f"the run in {run.path} is not complete, so this is the model of the run that it is to replace.")
-        self.read_json = cache(self._read_json)  # On the hub, each look is a request.
         self.compressed = is_compressed_folder(self.name)
         with reading(self.name, "config"):
+            self.is_adapter = is_adapter(self.name)
+            self.base = Base.read(self.name) if self.is_adapter else None
             self.config = self._read_config()
-            self.saved_schema = self._read_schema()
+            self.saved_schema = read_schema(self.name)
         refuse_unfit(self.config, str(name))
         self.quantize: str | None = None  # What the job asks for.
         self.is_sharded = False  # Whether no process is to hold all of it.
         with reading(self.name, "tokenizer"):
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, config=self.config, **_SAFE)
+            source = self._holder_of("tokenizer_config.json")
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, config=self.config, **_SAFE)
         # Without its files, a tokenizer loads with its special tokens alone and reads every word as unknown.
         if len(self.tokenizer) <= len(self.tokenizer.get_added_vocab()) + 1:
             raise InputError(f"{name} has no tokenizer files. Save the tokenizer into that folder too.")
         if chat_template is not None:
             self.tokenizer.chat_template = read_chat_template(chat_template)
+        elif self.tokenizer.chat_template is None and (template := processor_template(source)):
+            self.tokenizer.chat_template = template
+
+    def require_template_known(self) -> None:
+        """Refuse to take a model for one without a chat template where only the cache's copy may lack that."""
+        of_processor = [PROCESSOR_TEMPLATE] * (self.config.get_text_config() is not self.config)
+        for file in ("tokenizer_config.json", "chat_template.jinja", *of_processor):
+            if self.tokenizer.chat_template is None:
+                optional_file(self.tokenizer.name_or_path, file, matters=True)
+
+    def as_base(self, has_model: bool) -> Base:
+        """Describe the model under an adapter that is trained on this one."""
+        quantize = self.quantize or (self.base.quantize if self.base else None)
+        return Base({}, weights_digest(self._weights_source), quantize, has_model)
 
     def max_length(self, asked: int | None, flag: str = "--max-length", *, of_target: bool = False) -> int:
         """Return the length asked for if the model can take it, else the model's own limit."""
-        config = self.config.get_text_config()
-        names = (f"max_{'decoder' if of_target else 'encoder'}_position_embeddings", *_LIMITS)
+        side = "decoder" if of_target else "encoder"
+        config = (getattr(self.config, side, None) or self.config).get_text_config()
+        names = (f"max_{side}_position_embeddings", *_LIMITS)
         limit = next(filter(None, (getattr(config, name, None) for name in names)), None)
         if limit is None:
             return asked or UNLIMITED_LENGTH
@@ -92,12 +109,20 @@ class Pretrained:
         if getattr(self.config, "is_encoder_decoder", False):
             raise InputError(f"{self.name} is an encoder-decoder, {reason}.")
 
-    def _read_json(self, file: str) -> Any:
-        """A small file among the model's, or None if it has none of that name."""
-        quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    def read_json(self, file: str, *, matters: bool = False) -> Any:
+        """Read a small file among the model's, or None if it has none. `matters` is as for `optional_file`."""
         with reading(self.name, f"file {file}"):
-            path = cached_file(self.name, file, **quiet)
-            return json.loads(Path(path).read_bytes()) if path else None
+            path = optional_file(self._holder_of(file), file, matters=matters)
+            return json.loads(path.read_bytes()) if path else None
+
+    def _holder_of(self, file: str) -> str:
+        """Find where a file would be. peft's adapters leave most to their base."""
+        is_own = not self.is_adapter or self.base or optional_file(self.name, file)
+        return self.name if is_own else base_of(self.name)
+
+    @property
+    def _weights_source(self) -> str:
+        return base_of(self.name) if self.is_adapter else self.name
 
     def load(
         self,
@@ -115,21 +140,20 @@ class Pretrained:
         The last `added` outputs are new ones, which that head gains.
         Large matrices stay in their files, and in their stored type, until a strategy places those that train.
         """
-        if is_unmerged(self.name):
-            raise InputError(
-                f"{self.name} holds an adapter alone. To train on from it, merge it first: "
-                f"truestep export {self.name} --format dense --out DIR"
-            )
         config = self._config_for(head, outputs[: len(outputs) - added], dropout)
         spilling = spilled_to(cache_folder()) if self.is_sharded else nullcontext()
         with torch.random.fork_rng([]), reading(self.name, "weights"), spilling:
             torch.default_generator.manual_seed(seed_from(seed, "weights"))
             model, new = self._load_weights(head, config, from_scratch)
+            notes, adapter = _quantised(model, self.quantize), None
+            if self.is_adapter and not from_scratch:
+                unpacks = not is_quantized(model)
+                new -= (adapter := self._adapter_for(model)).merge_into(model, unpacks=unpacks)
             if renew_head:
-                new |= _renew_output_layer(model)
+                new |= renew_output_layer(model)
             if added:
-                _add_outputs(model, outputs)
-            notes = [*_quantised(model, self.quantize), *keep_narrow(model)]
+                add_outputs(model, outputs)
+            notes += keep_narrow(model)
         if not from_scratch:
             notes += self._describe_new(model, head, new, outputs[len(outputs) - added :])
         if towers := tower_weights(model):
@@ -137,11 +161,11 @@ class Pretrained:
             notes.append(Note(f"Training the text part. {others}"))
             for weight in towers:
                 weight.requires_grad_(False)
-        elif config.get_text_config() is not config and text_model(model) is model:
+        elif config.get_text_config() is not config and text_model(model) is model and not head.encoder_decoder:
             alone = f"{self.name} is its text part alone, and is saved without its other towers"
             notes.append(Note(f"as {head.description}, {alone}.", "warning"))
         self.ensure_padding_token(model, head)
-        return Loaded(model, frozenset(new), added, notes)
+        return Loaded(model, frozenset(new), added, notes, adapter)
 
     def ensure_padding_token(self, model: Any, head: Head) -> None:
         """Give the config and the tokenizer one padding token, by which stock decoders find a text's last token."""
@@ -164,8 +188,12 @@ class Pretrained:
         with reading(self.name, "weights"):
             model, new = self._load_weights(head, self._read_config(), from_scratch=False)
             show(_quantised(model, self.quantize))
-            if is_unmerged(self.name):
-                new -= self._add_adapter(model)
+            adapter = self._adapter_for(model) if self.is_adapter else None
+            if adapter and not adapter.can_be_stacked:
+                new -= adapter.merge_into(model, unpacks=True)
+            if adapter and adapter.can_be_stacked:
+                show(keep_narrow(model))
+                new -= adapter.add_to(model)
             elif narrow or is_quantized(model):
                 show(keep_narrow(model))
             else:
@@ -174,41 +202,35 @@ class Pretrained:
             raise InputError(f"{self.name} has no trained {min(new)}, as {head.description} needs. Fine-tune it first.")
         return model.eval()
 
-    def _add_adapter(self, model: Any) -> set[str]:
-        """Add the folder's adapter, and return the names of the weights that it has supplied."""
-        base, source = Base.read(self.name), base_of(self.name)
-        if weights_checksum(source) != base.checksum:
+    def _adapter_for(self, model: Any) -> Adapter:
+        """Read the adapter, and make the model the one that it was trained on."""
+        if self.base and not has_weights(source := base_of(self.name), self.base.checksum):
             raise InputError(f"{source} has other weights than when the adapter in {self.name} was trained on it.")
-        show([*_quantised(model, base.quantize), *keep_narrow(model)])
+        show(_quantised(model, self.base.quantize if self.base else None))
         read_generation_config(model, self.name)
-        return load_adapter(model, Path(self.name))
+        return Adapter(self.name, model)
 
     def _read_config(self) -> Any:
         if self.compressed:
             return compressed_config(self.name)
-        if is_unmerged(self.name):
-            values = read_config_file(self.name)
-            return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
-        return transformers.AutoConfig.from_pretrained(self.name, **_SAFE)
-
-    def _read_schema(self) -> Schema | None:
-        """What the model was trained for, if truestep trained it."""
-        if (saved := self.read_json(SCHEMA_FILE)) is not None:
-            if saved.pop("format_version") > FORMAT_VERSION:
-                raise InputError(f"{self.name} was written by a newer truestep. Upgrade truestep to read it.")
-            fields: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
-            return Schema(**fields)
-        return None
+        if not self.is_adapter:
+            return transformers.AutoConfig.from_pretrained(self.name, **_SAFE)
+        values = read_config_file(self.name)
+        config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        if self.base is None:
+            describe_head(config, self.name)
+        return config
 
     def _config_for(self, head: Head, outputs: Sequence[str], dropout: float | None) -> Any:
         with reading(self.name, "config"):
             config = self._read_config()
         if not (head.vocabulary or head.bare):
-            _name_outputs(config, outputs)
+            name_outputs(config, outputs)
             config.problem_type = head.problem_type
         if dropout is not None:
-            for name in rate_names(text := config.get_text_config()):
-                setattr(text, name, dropout)
+            for part in filter(None, (config, getattr(config, "encoder", None))):
+                for name in rate_names(text := part.get_text_config()):
+                    setattr(text, name, dropout)
         return config
 
     def _load_weights(self, head: Head, config: Any, from_scratch: bool) -> tuple[Any, set[str]]:
@@ -229,7 +251,7 @@ class Pretrained:
             model = auto.from_config(config, dtype=torch.float32, **_SAFE)
             mark_as_stored(model.parameters())
             return model, set()
-        return read_model(base_of(self.name) if is_unmerged(self.name) else self.name, auto, config)
+        return read_model(self._weights_source, auto, config)
 
     def _describe_new(self, model: Any, head: Head, new: set[str], added: Sequence[str]) -> Iterator[Note]:
         prefix = f"{model.base_model_prefix}."
@@ -251,10 +273,11 @@ class Loaded:
     new: frozenset[str]  # The weights that start at random.
     added: int = 0  # The outputs that a trained head has gained, which are its last.
     notes: Sequence[Note] = ()
+    adapter: Adapter | None = None  # That is merged into it.
 
     def start_outputs_at(self, bias: np.ndarray) -> None:
         """Set the bias of a new output layer. A trained one stays as it is, and a decoder's has none."""
-        name, layer = _output_layer(self.model)
+        name, layer = output_layer(self.model)
         if f"{name}.bias" in self.new:
             layer.bias.data.copy_(torch.from_numpy(bias))
 
@@ -274,39 +297,3 @@ def refuse_unfit(config: Any, name: str) -> None:
 def _is_encoder(config: Any) -> bool:
     attends_backwards = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not attends_backwards
-
-
-def _output_layer(model: Any) -> tuple[str, nn.Linear]:
-    return linear_layers(model)[-1]
-
-
-def linear_layers(model: Any) -> list[tuple[str, nn.Linear]]:
-    """List the linear layers with the head's last, also in XLM-R, which declares its head before its body."""
-    body = set(getattr(model, "base_model", model).modules())
-    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    return sorted(layers, key=lambda layer: layer[1] not in body)
-
-
-def _add_outputs(model: Any, outputs: Sequence[str]) -> None:
-    """Widen the output layer. Each new output starts as the mean of the old ones, and so wins over none of them."""
-    _, layer = _output_layer(model)
-    for name, weight in list(layer.named_parameters()):
-        old = weight.detach().float()
-        new = old.mean(0, keepdim=True).expand(len(outputs) - len(old), *old.shape[1:])
-        setattr(layer, name, nn.Parameter(torch.cat([old, new])))
-    layer.out_features = model.num_labels = len(outputs)
-    _name_outputs(model.config, outputs)
-
-
-def _name_outputs(config: Any, outputs: Sequence[str]) -> None:
-    config.id2label = dict(enumerate(outputs))
-    config.label2id = {name: index for index, name in config.id2label.items()}
-
-
-def _renew_output_layer(model: Any) -> set[str]:
-    name, layer = _output_layer(model)
-    widen(layer.parameters())
-    nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
-    return {full_name for full_name, _ in layer.named_parameters(name)}

@@ -1,37 +1,28 @@
 """LoRA through peft. The adapters go into the model itself, so that it keeps its class and can be packed."""
 
-import copy
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors.torch import save_file
+from torch import Tensor
 
 from truestep.core.errors import InputError, require
 from truestep.core.examples import Head
 from truestep.core.keys import seed_from
 from truestep.core.messages import Note
-from truestep.core.weights import is_stored, widen
 from truestep.lowrank.layer import is_dense
-from truestep.models.architectures import find_blocks
+from truestep.models.adapter import Adapter
+from truestep.models.adapter_folder import ADAPTER_WEIGHTS, TASK_TYPES
+from truestep.models.architectures import find_blocks, is_encoder_decoder, is_tied, text_model
 from truestep.models.averaging import averaging_block
 from truestep.models.compressed import is_compressed
-from truestep.models.frozen import widen_around
-from truestep.models.quantized import dequantize, seen_as_fp32
+from truestep.models.peft_layers import PREFIX, inject, make_stock, saved_name
 from truestep.models.settings import LoraSettings
-from truestep.models.transforms import Stage, Transform, forget_transforms, transform
-from truestep.models.unmerged import ADAPTER_WEIGHTS
 
-_TASK_TYPES = {
-    "AutoModel": "FEATURE_EXTRACTION",
-    "AutoModelForCausalLM": "CAUSAL_LM",
-    "AutoModelForSeq2SeqLM": "SEQ_2_SEQ_LM",
-    "AutoModelForSequenceClassification": "SEQ_CLS",
-    "AutoModelForTokenClassification": "TOKEN_CLS",
-    "AutoModelForQuestionAnswering": "QUESTION_ANS",
-}
+# peft's wrapper for questions drops `token_type_ids`. Without a task type, AutoPeftModel calls the model itself.
+_UNWRAPPED = "AutoModelForQuestionAnswering"
 
 
 class Lora:
@@ -43,12 +34,19 @@ class Lora:
         new: Collection[str],
         head: Head,
         tokens: Sequence[int] = (),
+        below: Adapter | None = None,
     ) -> None:
         """Freeze the model and add adapters.
 
         A task's head, any weight that starts at random, and the embeddings and output rows of `tokens` train in full.
+        `below` is an adapter that is merged into the model. The saved one includes it, and so fits the same base.
         """
-        peft = require("peft", "lora")
+        peft, self._below = require("peft", "lora"), below
+        if below is not None and not below.can_be_stacked:
+            raise InputError(
+                "--lora-rank cannot add to this adapter, which changes more than a plain one does. Merge it first: "
+                "truestep export ADAPTER --format dense --out DIR"
+            )
         if is_compressed(model):
             raise InputError("LoRA adapts dense layers, and this model's are low-rank already. Leave out --lora-rank.")
         self._trained_before = [name for name, weight in model.named_parameters() if weight.requires_grad]
@@ -59,7 +57,7 @@ class Lora:
         whole |= {name for table in tables.values() for name, _ in model.get_submodule(table).named_parameters(table)}
         layers, experts, self.notes = _targets(model, [name for name in settings.lora_targets if name not in tables])
         # peft loads a copy of each table that trained, so two that are one are both saved.
-        tied = bool(tables) and model.get_output_embeddings() is not None and _is_tied(model)
+        tied = bool(tables) and is_tied(model)
         self._trains_tied_tables = tied
         if tied:
             whole |= {f"{name}.weight" for name in _table_names(model)}
@@ -73,7 +71,7 @@ class Lora:
         )
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed_from(seed, "lora"))
-            _inject(model, self.config)
+            inject(model, self.config)
         for name in whole:
             model.get_parameter(name).requires_grad_(True)
         # peft adds a classifier to these as a whole, and fails if parts of it are named too.
@@ -86,20 +84,25 @@ class Lora:
         source = model.name_or_path
         source = str(Path(source).resolve()) if source and Path(source).is_dir() else source
         self.config.base_model_name_or_path = source
-        self.config.task_type = _TASK_TYPES.get(head.auto_class)
+        has_towers = head.causal and text_model(model) is not model
+        auto_class = "AutoModelForImageTextToText" if has_towers else head.auto_class
+        self.config.task_type = None if auto_class == _UNWRAPPED else TASK_TYPES.get(auto_class)
         if self.config.task_type is None:
-            self.config.auto_mapping = {"base_model_class": head.auto_class, "parent_library": "transformers"}
+            self.config.auto_mapping = {"base_model_class": auto_class, "parent_library": "transformers"}
 
     def save(self, model: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
         """Save the adapter in peft's format. `weights` has the parameters' values, by their first names."""
         first_names = {weight: name for name, weight in model.named_parameters()}
         trained = {
-            _saved_name(name): weights[first_names[weight]].detach().contiguous().clone()
+            saved_name(name): weights[first_names[weight]].detach().contiguous().clone()
             for name, weight in model.named_parameters(remove_duplicate=not self._trains_tied_tables)
             if weight.requires_grad
         }
-        self.config.save_pretrained(folder)
-        save_file(trained, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+        config, trained = (self.config, trained) if self._below is None else self._below.under(self.config, trained)
+        config.save_pretrained(folder)
+        save_file(
+            {PREFIX + name: tensor for name, tensor in trained.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"}
+        )
 
     def merge(self, model: Any) -> None:
         """Leave a stock model, in which what trained before the adapters came trains again."""
@@ -108,66 +111,16 @@ class Lora:
             model.get_parameter(name).requires_grad_(True)
 
 
-def load_adapter(model: Any, folder: Path) -> set[str]:
-    """Add a saved adapter to the model, and return the names of the weights that it has supplied."""
-    config = require("peft", "lora").LoraConfig.from_pretrained(folder)
-    config.modules_to_save = config.task_type = None
-    _inject(model, config)
-    saved = load_file(folder / ADAPTER_WEIGHTS)
-    weights = {name: weight for name, weight in model.named_parameters() if _saved_name(name) in saved}
-    for name, weight in model.named_parameters():
-        if name in weights:
-            weight.data = saved[_saved_name(name)]
-        elif weight.requires_grad:
-            raise InputError(f"{folder / ADAPTER_WEIGHTS} lacks {name}. Copy the folder again.")
-    model.requires_grad_(False)
-    return set(weights)
-
-
-def make_stock(module: nn.Module, *, merges: bool = True) -> None:
-    """Unpack 4-bit weights, which are what an adapter trained against, and merge the adapters into fp32 copies."""
-    if merges:
-        dequantize(module)
-    # The innermost first: each adapted tensor of a layer of experts has a wrapper of its own.
-    for name, layer in reversed(list(module.named_modules())):
-        if type(layer).__module__.startswith("peft.") and hasattr(layer, "token_adapter"):
-            adapter: Any = layer.token_adapter
-        elif type(layer).__module__.startswith("peft.tuners.lora"):
-            adapter = layer
-        else:
-            continue
-        if merges:
-            for weight in adapter.get_base_layer().parameters():
-                weight.data = weight.data.to(torch.float32, copy=True)
-            adapter.merge()
-        module.set_submodule(name, adapter.get_base_layer())
-    vars(module).pop("peft_config", None)
-    forget_transforms(module)
-
-
-def _inject(model: Any, config: Any) -> None:
-    def add_adapters(model: Any) -> None:
-        with seen_as_fp32(module for block in find_blocks(model) for module in block.modules()):
-            require("peft", "lora").inject_adapter_in_model(copy.deepcopy(config), model)
-
-    for table in config.trainable_token_indices or ():  # peft keeps single rows in their table's type.
-        widen(weight for weight in model.get_submodule(table).parameters() if is_stored(weight))
-    transform(model, Transform(Stage.ADAPTERS, add_adapters))
-    for layer in model.modules():
-        if isinstance(layer, require("peft.tuners.lora", "lora").ParamWrapper):  # It adds to the experts in their type.
-            widen_around(layer, layer.get_base_layer())
-
-
-def _saved_name(name: str) -> str:
-    return f"base_model.model.{name.replace('.default.', '.').removesuffix('.default')}"
-
-
 def _token_rows(model: Any, tokens: Sequence[int], whole: Collection[str]) -> dict[str, list[int]]:
     """List the rows to train, by layer. Where the model ties its two tables, peft ties their rows itself."""
     if not tokens:
         return {}
     embeddings, output = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [embeddings] if _is_tied(model) else [embeddings, output]
+    layers = [embeddings] if is_tied(model) else [embeddings, output]
+    if is_encoder_decoder(model):  # Its decoder may have a table of its own.
+        own = model.get_decoder().get_input_embeddings()
+        if own.weight is not embeddings.weight:
+            layers = [embeddings, own] + [output] * (output.weight is not own.weight)
     names = (name for name, module in model.named_modules() if module in layers)
     return {name: list(tokens) for name in names if f"{name}.weight" not in whole}
 
@@ -175,10 +128,6 @@ def _token_rows(model: Any, tokens: Sequence[int], whole: Collection[str]) -> di
 def _table_names(model: Any) -> list[str]:
     tables = model.get_input_embeddings(), model.get_output_embeddings()
     return [name for name, module in model.named_modules() if any(module is table for table in tables)]
-
-
-def _is_tied(model: Any) -> bool:
-    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 def _named_tables(model: Any, wanted: tuple[str, ...]) -> dict[str, str]:

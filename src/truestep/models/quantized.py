@@ -49,16 +49,19 @@ class Packing:
         self.state, self.shape = state, tuple(state.shape)
         self.handle = torch.tensor(id(self), device="cpu")  # An operator takes tensors, and no objects.
         self._by_handle[id(self)] = self
+        self.factors: tuple[Tensor, ...] = ()  # Of an earlier adapter, whose product is part of the weight.
 
     @classmethod
     def of(cls, handle: Tensor) -> "Packing":
         return cls._by_handle[int(handle)]
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """In the type that the weight had, which is what bitsandbytes gives for it anywhere."""
+        """Compute the weight: in the type that it had, as bitsandbytes does anywhere, or with `factors` in fp32."""
         if self.state.absmax.device != packed.device:
             self.state.to(packed.device)
-        return _library().dequantize_4bit(packed, self.state).view(self.shape)
+        self.factors = tuple(factor.to(packed.device) for factor in self.factors)
+        matrix = _library().dequantize_4bit(packed, self.state).view(self.shape)
+        return matrix.float().addmm_(*self.factors) if self.factors else matrix
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self

@@ -43,7 +43,8 @@ class Runner(WrappedModel):
         return np.concatenate([example.target for example in examples], dtype=np.int64) if wanted else None
 
     def noise(self, layout: Layout, request: Request) -> np.ndarray | None:
-        return layout.noise(self.embeddings.embedding_dim, request.noise) if request.noise else None
+        table = getattr(self.embeddings, "original_module", self.embeddings)  # Where single rows train.
+        return layout.noise(table.embedding_dim, request.noise) if request.noise else None
 
     def forward(self, inputs: Any) -> Outputs:
         assert self._installation is not None, "a runner computes only while it is installed"

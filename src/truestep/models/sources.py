@@ -3,26 +3,30 @@
 import json
 import os
 import re
-import zlib
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import torch
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files, has_file
 
 from truestep.core.errors import InputError, RunError, first_line
+from truestep.models.adapter_folder import ADAPTER_WEIGHTS, Base, base_name, is_adapter
 from truestep.models.compressed import WEIGHTS, is_compressed_folder
+from truestep.models.optional_files import HUB_NAME, optional_file
 from truestep.models.saving import quietly
 from truestep.models.settings import ALLOWS_PICKLE
-from truestep.models.unmerged import ADAPTER_WEIGHTS, Base, base_name, is_unmerged
-from truestep.runs.folder import RunFolder
+from truestep.runs.folder import BASE_FILE, RunFolder
 
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_PICKLE = "adapter_model.bin"
 # A gated model's error is also one of a model that was not found, so it comes first.
 _HUB_REASONS = {
     GatedRepoError: "it is gated. Accept its terms on its page there, then sign in with `hf auth login`",
@@ -41,17 +45,22 @@ def locate(name: str | os.PathLike[str]) -> str:
         path = RunFolder(path).model_folder
         if not path.is_dir():
             raise InputError(f"{path} is gone. --resume writes it again from the run's checkpoint.")
-    if path.is_file() or not (path.is_dir() or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name))):
+    elif path.name == "adapter" and not (path / BASE_FILE).exists() and (path.parent / "run.json").is_file():
+        path = path.with_name("model") if path.with_name("model").is_dir() else path  # That one knows its task.
+    if path.is_file() or not (path.is_dir() or re.fullmatch(HUB_NAME, str(name))):
         raise InputError(f'"{name}" is neither a folder nor a name on the hub. Give a model\'s folder or name.')
-    if path.is_dir() and not ((path / "config.json").is_file() or is_unmerged(path)):
+    if path.is_dir() and not ((path / "config.json").is_file() or is_adapter(str(path))):
         raise InputError(f"{name} is not a model's folder: it has no config.json.")
     return str(path) if path.is_dir() else str(name)
 
 
 def read_config_file(name: str) -> dict[str, Any]:
+    """Read a model's config.json. An adapter without one has its base's."""
     with reading(name, "config"):
-        if is_unmerged(name):
-            return Base.read(name).config
+        if is_adapter(name) and (base := Base.read(name)):
+            return base.config
+        if is_adapter(name) and not optional_file(name, "config.json"):
+            name = base_of(name)
         return json.loads(Path(cached_file(name, "config.json")).read_bytes())
 
 
@@ -59,8 +68,8 @@ def weight_files(name: str) -> list[Path]:
     """The files that the weights are read from, fetched if need be. A pickle is fetched only with consent."""
     if is_compressed_folder(name):
         return [Path(name, WEIGHTS)]
-    if is_unmerged(name):
-        return [*weight_files(base_of(name)), Path(name, ADAPTER_WEIGHTS)]
+    if is_adapter(name):
+        return [*weight_files(base_of(name)), adapter_file(name)]
     named = read_config_file(name).get("transformers_weights")
     with reading(name, "weights"):
         found = (cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _SAFETENSORS)
@@ -76,19 +85,30 @@ def weight_files(name: str) -> list[Path]:
     return [Path(file) for file in files]
 
 
-def weights_checksum(name: str) -> str:
-    checksum = 0
-    for path in weight_files(name):
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-    return f"{checksum:08x}"
+def adapter_file(name: str) -> Path:
+    with reading(name, "weights"):
+        if (path := optional_file(name, ADAPTER_WEIGHTS, matters=True)) is None:
+            if not has_file(name, _ADAPTER_PICKLE):
+                raise FileNotFoundError(f"it has no {ADAPTER_WEIGHTS}")
+            _refuse_pickle(name, _ADAPTER_PICKLE)
+        return path or Path(cached_file(name, _ADAPTER_PICKLE))
+
+
+def tensors_in(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """Read one of the `weight_files`, a tensor at a time."""
+    if path.suffix != ".safetensors":
+        yield from torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)).items()
+        return
+    with safe_open(path, "pt") as file:
+        yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
 
 
 def base_of(adapter: str) -> str:
-    """The model under an adapter."""
+    """Find the model under an adapter."""
     try:
-        return locate(base_name(adapter))
+        if is_adapter(base := locate(base_name(adapter))):
+            raise InputError(f"{base} is an adapter too.")
+        return base
     except InputError as error:
         raise InputError(
             f"{adapter} holds an adapter alone, and its model cannot be found: {error} "
@@ -99,7 +119,7 @@ def base_of(adapter: str) -> str:
 def _refuse_pickle(name: str, file: str) -> None:
     if not (file.endswith(".safetensors") or ALLOWS_PICKLE.get()):
         raise InputError(
-            f"{name} has its weights in {file}, a pickle, and not in model.safetensors. If you trust its source, give "
+            f"{name} has its weights in {file}, a pickle, and not in safetensors. If you trust its source, give "
             "--allow-pickle (in Python, allow_pickle=True), and it is read with PyTorch's weights-only loader."
         )
 

@@ -1,7 +1,9 @@
 """Saving a model a block at a time, from its outline and its weights, wherever those are."""
 
+import copy
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,9 @@ from truestep.core.transformers_patches import patched
 from truestep.core.weights import outline, with_weights
 from truestep.models.architectures import find_blocks
 from truestep.models.compressed import has_own_format
-from truestep.models.lora import make_stock
+from truestep.models.peft_layers import make_stock
 from truestep.models.quantized import packing_of
-from truestep.models.saving import save_model
+from truestep.models.saving import quietly, save_model
 
 _AT_ONCE = 2**22  # Elements that are cast and written.
 _TYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -41,8 +43,9 @@ def stream_model(
 
     if has_own_format(model):
         whole = filled(model, "", {})
+        stays_wide = _kept_in_fp32(model, dtype)
         for name, weight in whole.named_parameters():
-            weight.data = _cast(weight.data, dtype, name)
+            weight.data = _cast(weight.data, torch.float32 if stays_wide(name) else dtype, name)
         whole.config.dtype = dtype
         save_model(whole, tokenizer, schema, folder)
         return
@@ -72,7 +75,22 @@ def _stock_outline(model: nn.Module, dtype: torch.dtype) -> Any:
     for layer in stock.modules():
         if packing := packing_of(layer):
             layer.weight = nn.Parameter(torch.empty(packing.shape, device="meta"))
-    return stock.to(dtype)
+    stays_wide = _kept_in_fp32(stock, dtype)
+    for name, tensor in (*stock.named_parameters(), *stock.named_buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(torch.float32 if stays_wide(name) else dtype)
+    return stock
+
+
+def _kept_in_fp32(model: Any, dtype: torch.dtype) -> Callable[[str], bool]:
+    """Make the test for the tensors that transformers holds in fp32 when it loads the model in a half type."""
+    if dtype == torch.float32:
+        return lambda name: True
+    with torch.device("meta"), quietly():
+        blank = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    declared = {name for name, tensor in blank.state_dict().items() if tensor.dtype == torch.float32}
+    patterns = [pattern.replace("*", ".*") for pattern in blank._get_dtype_plan(dtype)]
+    return lambda name: name in declared or any(re.search(pattern, name) for pattern in patterns)
 
 
 def _into_shards(tensors: dict[str, Tensor], **options: Any) -> Any:

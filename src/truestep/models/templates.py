@@ -7,6 +7,8 @@ from typing import Any
 import transformers
 
 from truestep.core.errors import InputError
+from truestep.models.optional_files import optional_file
+from truestep.models.saving import PROCESSOR_TEMPLATE
 from truestep.models.sources import locate, reading
 
 _FILES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
@@ -23,9 +25,17 @@ def read_chat_template(source: str) -> Any:
         name = str(path) if (path / "tokenizer_config.json").is_file() else locate(source)
         with reading(name, "tokenizer"):
             template = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False).chat_template
+        template = template or processor_template(name)
     if "messages" not in str(template):
         raise InputError(f"--chat-template {source} has no template that reads `messages`. Give Jinja, or a model.")
     return template
+
+
+def processor_template(name: str) -> Any:
+    """Read the template that a model keeps for its processor, where its tokenizer does not look."""
+    with reading(name, "chat template"):
+        paths = (optional_file(name, file) for file in (PROCESSOR_TEMPLATE, "processor_config.json"))
+        return next(filter(None, map(_in_file, filter(None, paths))), None)
 
 
 def _in_file(path: Path) -> Any:

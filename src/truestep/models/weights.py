@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, GenerationConfig
-from transformers.utils import cached_file
 
 from truestep.core.errors import InputError
 from truestep.core.transformers_patches import patched
 from truestep.core.weights import mark_as_stored
 from truestep.models.compressed import is_compressed_folder, load_compressed
+from truestep.models.optional_files import optional_file
 from truestep.models.quantized import PackedCheckpoint, comes_quantized
 from truestep.models.sources import read_config_file, weight_files
 
@@ -39,6 +39,8 @@ def read_model(name: str, auto_class: Any, config: Any) -> tuple[Any, set[str]]:
             raise InputError(f"{name} is quantised, and such a model is read from safetensors alone.")
         else:
             model, report = _read_packed(name, files, auto_class._model_mapping[type(config)], config)
+    if model.can_generate():  # transformers would take a partial cache's word for it.
+        optional_file(name, "generation_config.json", matters=True)
     new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     mark_as_stored(weight for key, weight in model.named_parameters() if key not in new)
     prefix, body = model.base_model_prefix, model.base_model
@@ -60,6 +62,5 @@ def _read_packed(name: str, files: list[Path], kind: Any, config: Any) -> tuple[
 
 
 def read_generation_config(model: Any, name: str) -> None:
-    options = {"_raise_exceptions_for_missing_entries": False}
-    if model.can_generate() and cached_file(name, "generation_config.json", **options):
+    if model.can_generate() and optional_file(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)

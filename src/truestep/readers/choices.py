@@ -12,6 +12,7 @@ from truestep.readers.formats import names
 from truestep.readers.formats.cells import Cells, list_of, listing, quote, text_of
 from truestep.readers.layouts.columns import Clues, find_choices, find_label, find_question
 from truestep.readers.layouts.labels import label_key
+from truestep.readers.layouts.prose import prose_of
 from truestep.readers.layouts.rows import is_header, label_in, label_values, texts_in
 from truestep.readers.layouts.survey import Survey
 from truestep.readers.reader import IndexOf, Reader, RowParser
@@ -82,7 +83,7 @@ def _keys_column(choices: str) -> str:
 def _choices(cells: Cells, schema: Schema) -> tuple[tuple[str, ...], Sequence[str]]:
     """A row's choices, and the keys that the row itself gives them."""
     if len(schema.choices) > 1:
-        texts = [text_of(cells[name]) for name in schema.choices]
+        texts = [prose_of(cells[name]) for name in schema.choices]
         while texts and not texts[-1]:
             texts.pop()
         return tuple(texts), schema.choices[: len(texts)]
@@ -90,7 +91,7 @@ def _choices(cells: Cells, schema: Schema) -> tuple[tuple[str, ...], Sequence[st
     if all(isinstance(item, dict) and "text" in item for item in items):
         return tuple(text_of(item["text"]) for item in items), [text_of(item.get("label", "")) for item in items]
     keys = list_of(cells.get(_keys_column(schema.choices[0]), "")) or []
-    return tuple(map(text_of, items)), [text_of(key) for key in keys[: len(items)]]
+    return tuple(map(prose_of, items)), [text_of(key) for key in keys[: len(items)]]
 
 
 def _find(label: str, options: Sequence[str]) -> int | None:

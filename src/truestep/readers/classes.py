@@ -14,10 +14,10 @@ from truestep.readers.settings import LabelSettings
 _MOST_NOTES = 10
 
 
-def find_classes(survey: Survey, reader: Reader, known: Sequence[str], how: LabelSettings) -> tuple[str, ...]:
+def find_classes(layouts: Sequence[tuple[Survey, Reader]], known: Sequence[str], how: LabelSettings) -> tuple[str, ...]:
     """Name the classes in the order of the outputs. The `known` ones come first, if the file has any of them."""
-    schema = reader.schema
-    names = set(reader.class_names(survey)) if schema.label else set()
+    (survey, reader), schema = layouts[0], layouts[0][1].schema
+    names = {name for survey, reader in layouts if reader.schema.label for name in reader.class_names(survey)}
     if len(names) > labels.MAX_CLASSES:
         raise InputError(
             f"{survey.table.name}: column {listing([schema.label or ''])} has {len(names):,} classes; "

@@ -4,12 +4,12 @@ A record's text is the prompt, its choices the chosen and the rejected answer, a
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import say
-from truestep.core.settings import Source
 from truestep.readers.chats import ChatReader
 from truestep.readers.conversation import ASSISTANT, Conversation, Message
 from truestep.readers.formats.cells import Cells, as_cell, listing, quote
@@ -18,10 +18,24 @@ from truestep.readers.layouts import chat_columns
 from truestep.readers.layouts.columns import Clues, find_texts
 from truestep.readers.layouts.messages import conversation_of, is_message
 from truestep.readers.layouts.objects import with_whole_answers
-from truestep.readers.layouts.pairs import Pair, as_messages, asked_in, find_pair, find_prompt, side_in
-from truestep.readers.layouts.survey import Survey
+from truestep.readers.layouts.pairs import (
+    WINNER,
+    Pair,
+    as_messages,
+    asked_in,
+    find_pair,
+    find_prompt,
+    find_winner,
+    has_winners,
+    pair_in,
+    side_in,
+)
+from truestep.readers.layouts.prose import several_in
+from truestep.readers.layouts.survey import Column, Survey
+from truestep.readers.layouts.winners import could_name_winner, judge_by, winner_column
 from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
 
+_SETTLED = "first_is_better"  # In a schema's options, where another column might say otherwise.
 CHOSEN = 0  # Every record's target: its first choice.
 
 
@@ -31,9 +45,8 @@ class PairReader(Reader):
     takes_choices = True
     fixed_texts = False
 
-    def open(self, source: Source, encoding: str | None, expect: Collection[str]) -> Table:
-        table = super().open(source, encoding, expect)
-        return with_whole_answers(table, expect, is_written=False) or table
+    def arranged(self, table: Table, named: Collection[str]) -> Table:
+        return with_whole_answers(table, named, is_written=False) or table
 
     def recognises(self, clues: Clues) -> bool:
         """Take the rows if the model was trained for this task, and they have its pairs."""
@@ -48,22 +61,49 @@ class PairReader(Reader):
                 f"columns are {listing(table.columns)}. Name the two with --choices CHOSEN REJECTED, or give another "
                 "--task."
             )
-        if clues.asked.label not in (None, pair[0]):
-            raise InputError(
-                f"--label has no effect: {quote(pair[0])} is the better answer in every row. Leave it out, and name "
-                "other columns with --choices CHOSEN REJECTED."
-            )
-        schema = Schema(self.schema.task, find_prompt(clues, pair), pair[0], pair)
+        if (winner := find_winner(clues, pair)) == pair[1]:
+            raise InputError(f"--label {quote(winner)} is the rejected answer. Give the better one first to --choices.")
+        is_settled = winner in (clues.asked.label, clues.known.label) and winner_column(clues.survey, pair)
+        options = {WINNER: True} if winner != pair[0] else {_SETTLED: True} if is_settled else {}
+        schema = Schema(self.schema.task, find_prompt(clues, pair), winner, pair, options=options)
         if not set(schema.text).isdisjoint(pair):
             raise InputError(f"{table.name}: a column cannot be both the prompt and an answer. Leave out --text.")
-        if not schema.text:
-            say(f"{table.name}: no column is the prompt, so it is what both sides begin with. --text names one.")
-        chat_columns.announce_other_columns(clues, schema)
         return schema
 
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
-        def parse(cells: Cells) -> Record:
-            pair = self.pair_in(cells)
+        schema, columns = self.schema, [survey[name] for name in self.schema.choices]
+        if not schema.text and not chat_columns.holds_conversations(columns[0]):
+            say(f"{survey.table.name}: no column is the prompt, so it is what both sides begin with. --text names one.")
+        chat_columns.announce_other_columns(survey, schema)
+        judge, how = judge_by(survey, schema.choices, schema.label or "") if WINNER in schema.options else (None, "")
+        if repeats := chat_columns.repeats_prompt(survey, schema, schema.choices):
+            survey.remark("both answers begin with the prompt, and only what follows that is compared")
+        # Two lists of names or numbers are two answers of structured data.
+        are_data = all(column.holds_lists and not column.holds_prose_lists for column in columns)
+        are_data = are_data and not any(map(chat_columns.holds_conversations, columns))
+        if not are_data and any(len(several_in(value)) > 1 for column in columns for value in column.values):
+            survey.remark("each answer in a list makes a pair of its own")
+        if how:
+            survey.remark(how)
+
+        def parse(cells: Cells) -> list[Record]:
+            if (better := judge(cells) if judge else 0) is None:
+                raise LeftOut("with a tie or no winner")
+            sides = [
+                chat_columns.without_prompt(cells, schema, name) if repeats else cells[name] for name in schema.choices
+            ]
+            options = [[cell] if are_data else several_in(cell or "") for cell in (sides[better], sides[1 - better])]
+            records, reason = [], None
+            for answers in product(*options):
+                try:
+                    records.append(compared(self.pair_in(cells | dict(zip(schema.choices, answers, strict=True)))))
+                except LeftOut as error:
+                    reason = error
+            if reason and not records:
+                raise reason
+            return records
+
+        def compared(pair: Pair) -> Record:
             pair = pair._replace(chosen=pair.chosen._replace(file=survey.table.name))
             answers = (joined_text(pair.answers[0]), joined_text(pair.answers[1]))
             prompt = joined_text(pair.prompt.messages)
@@ -73,8 +113,14 @@ class PairReader(Reader):
 
         return parse
 
+    def objection(self, unused: Column) -> str | None:
+        if not could_name_winner(unused) or self.schema.options.get(_SETTLED):
+            return None
+        first = quote(self.schema.choices[0])
+        return f"may say which answer is better. Name it with --label, or give --label {first} if that always is."
+
     def pair_in(self, cells: Cells) -> Pair:
-        return Pair.of(*(side_in(self.schema, cells, name) for name in self.schema.choices))
+        return pair_in(self.schema, cells)
 
     def _check(self, pair: Pair, answers: Sequence[str]) -> None:
         if pair.answers[0] == pair.answers[1] and all(answers):
@@ -93,7 +139,8 @@ class PreferenceReader(PairReader, ChatReader):
     """Reads pairs to train and to score, and prompts alone to predict."""
 
     def recognises(self, clues: Clues) -> bool:
-        return super().recognises(clues) or (not clues.asked.choices and chat_columns.has_only_pairs(clues))
+        has_pairs = not clues.asked.choices and chat_columns.has_only_pairs(clues)
+        return super().recognises(clues) or has_pairs or has_winners(clues)
 
     def columns(self, clues: Clues) -> Schema:
         if clues.labelled:
@@ -101,7 +148,6 @@ class PreferenceReader(PairReader, ChatReader):
         pair = find_pair(clues)
         prompt = find_prompt(clues, pair) if pair else chat_columns.find_columns(clues)[0] or find_texts(clues)
         schema = Schema(self.schema.task, prompt, choices=pair)
-        chat_columns.announce_other_columns(clues, schema)
         return schema
 
     def pair_in(self, cells: Cells) -> Pair:
@@ -130,7 +176,6 @@ class RewardReader(PairReader):
         answers = answers or find_texts(clues)
         prompt = tuple(name for name in find_prompt(clues, answers) if name not in answers)
         schema = Schema(self.schema.task, prompt, choices=answers)
-        chat_columns.announce_other_columns(clues, schema)
         return schema
 
     def inputs(self, cells: Cells) -> Record:

@@ -5,17 +5,17 @@ from typing import Any, ClassVar, Literal
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Part, Record, Schema
-from truestep.core.settings import Source
 from truestep.readers.formats.cells import Cells
-from truestep.readers.formats.tables import Table, open_table
+from truestep.readers.formats.tables import Table
 from truestep.readers.layouts import labels
 from truestep.readers.layouts.columns import Clues, find_texts_and_label
 from truestep.readers.layouts.exports import refuse_extractive_questions
 from truestep.readers.layouts.rows import label_in, label_values, texts_in
-from truestep.readers.layouts.survey import Survey
+from truestep.readers.layouts.survey import Column, Survey
 
+OPTIONS = ("negatives", "source_lang", "target_lang")  # Settings that reach a reader in `Clues.asked.options`.
 IndexOf = Callable[[str], int]
-RowParser = Callable[[Cells], Record]
+RowParser = Callable[[Cells], Record | list[Record]]
 
 
 class LeftOut(Exception):
@@ -29,11 +29,13 @@ class Reader(Part):
     fixed_texts: ClassVar[bool] = True  # Whether it reads the columns that its schema names, and as many in every file.
     adds_texts: ClassVar[bool] = True  # Whether --text could add another column of sentences to the input.
     writes: ClassVar[Literal["turns", "targets"] | None] = None  # What the labels are, if the model writes them.
+    reads_words: ClassVar[bool] = False  # Whether a row is a list of words, as in CoNLL.
+    takes: ClassVar[tuple[str, ...]] = ()  # Which of the `OPTIONS` it honours.
     fewest_classes: ClassVar[int] = 0  # In a training file.
 
-    def open(self, source: Source, encoding: str | None, expect: Collection[str]) -> Table:
-        """Open a source for which this task is given, and not inferred."""
-        return open_table(source, encoding=encoding, expect=expect)
+    def arranged(self, table: Table, named: Collection[str]) -> Table:
+        """Bring a table into this reader's form, where the task is given and not inferred."""
+        return table
 
     def recognises(self, clues: Clues) -> bool:
         """Tell whether to take a table for this task when none is given."""
@@ -54,7 +56,7 @@ class Reader(Part):
         return labels.markers(names, known)
 
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
-        """Make the function from a row's cells to its record.
+        """Make the function from a row's cells to its record, or to several.
 
         A row without a label gets the target None. An `InputError` need not name the row: the caller adds that.
         """
@@ -69,6 +71,10 @@ class Reader(Part):
     def label_reader(self, values: Collection[str], index_of: IndexOf) -> Callable[[str], Any]:
         """Make the function from a label cell to its target. `values` are all the cells of that column."""
         return index_of
+
+    def objection(self, unused: Column) -> str | None:
+        """Say why the table cannot be read without this column, if it would change what the rows mean."""
+        return None
 
     def inputs(self, cells: Cells) -> Record:
         """Read a row without its target."""
@@ -85,6 +91,10 @@ class Reader(Part):
     def shown_target(self, record: Record) -> Any:
         """Give the target as `inspect` prints it."""
         return record.target
+
+    def shown_details(self, record: Record) -> dict[str, list[Any]]:
+        """Give what else `inspect` prints of a row."""
+        return {}
 
     def is_one_input(self, value: Any) -> bool:
         """Tell whether `Predictor.predict` was given one input, and not a list of them."""

@@ -3,28 +3,30 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from truestep.core.errors import InputError, located
 from truestep.core.examples import Record, Schema
-from truestep.core.messages import plural, say, warn
-from truestep.core.settings import Source, sources_in
+from truestep.core.messages import Note, plural, say, warn
+from truestep.core.settings import Source, flag
 from truestep.readers.classes import find_classes
-from truestep.readers.formats.cells import listing, quote
-from truestep.readers.formats.joined import joined
-from truestep.readers.formats.tables import HEAD, Row, Table
+from truestep.readers.fields import FieldWatch
+from truestep.readers.formats.cells import USE_MAP, Cells, listing, quote
+from truestep.readers.formats.tables import Row, Table
 from truestep.readers.layouts import labels
+from truestep.readers.layouts.chat_columns import holds_conversations
+from truestep.readers.layouts.class_columns import JOINER
 from truestep.readers.layouts.columns import NOTHING, Clues, unused_sentences
-from truestep.readers.layouts.exports import as_meant
 from truestep.readers.layouts.identifiers import NO_GROUP, identifier_columns, identifier_in
 from truestep.readers.layouts.rows import TOTALS, is_header, total_row
 from truestep.readers.layouts.spans import SUFFIX as SPANS
-from truestep.readers.layouts.squad import by_question
 from truestep.readers.layouts.survey import Survey
 from truestep.readers.layouts.unread import unread_sentences
-from truestep.readers.reader import LeftOut, Reader
+from truestep.readers.opening import Opened, Opener
+from truestep.readers.reader import IndexOf, LeftOut, Reader
 from truestep.readers.settings import ColumnSettings, LabelSettings
-from truestep.readers.tags import TagReader
 
+_MOST_NAMED = 300
 EMPTY, UNLABELLED, HEADER, TOTAL = "with no text", "with no label", "repeating the header", "with a total"
 
 
@@ -42,6 +44,8 @@ class Reading:
     left_out: dict[str, list[str]] = field(default_factory=dict)  # From the reason to the rows' places.
     identifiers: dict[str, list[str]] = field(default_factory=dict)  # Each record's, by column.
     unread: list[str] = field(default_factory=list)  # Columns of sentences that inference has passed over.
+    notes: list[Note] = field(default_factory=list)  # On rows that are read otherwise than they are written.
+    is_mixed: bool = False  # Whether some rows have other columns than the schema names.
 
     @property
     def schema(self) -> Schema:
@@ -57,14 +61,15 @@ def read_unlabelled(
     source: Source, reader: Reader, columns: ColumnSettings
 ) -> tuple[Table, Schema, Iterator[tuple[Row, Record]]]:
     """Open a table to predict from. Return it, the columns found in it, and a stream of its rows and their records."""
-    survey, found = _find_like(source, reader, columns, labelled=False)
+    opened, found = _open_like(source, reader, columns, labelled=False)
 
     def rows() -> Iterator[tuple[Row, Record]]:
-        for row in survey.table:
-            with located(survey.table.name, row.place):
-                yield row, found.inputs(row.cells)._replace(place=row.place)
+        for row in opened.table:
+            with located(opened.table.name, row.place):
+                record = found[opened.layout_of(row)].inputs(row.cells)
+            yield row, record._replace(place=row.place)
 
-    return survey.table, found.schema, rows()
+    return opened.table, found[0].schema, rows()
 
 
 def read_first(
@@ -80,31 +85,33 @@ def read_first(
     Without --task, the first of the `readers` that recognises the table reads it. `group` is as --group: it tells
     which columns to keep as the reading's `identifiers`.
     """
-    known, how = known or NOTHING, how or LabelSettings()
-    clues = _gather(source, columns, readers.get(columns.task or "", Reader()), known, labelled=True)
-    clues, survey = replace(clues, model_chats=readers.get(known.task, Reader()).writes == "turns"), clues.survey
-    if not survey.rows:
-        raise InputError(f"{survey.table.name} has a header and no rows.")
-    reader = readers[columns.task] if columns.task else next(one for one in readers.values() if one.recognises(clues))
-    schema = reader.columns(clues)
-    own = known.labels if known.task == schema.task else ()
-    reader = reader.given(replace(schema, labels=find_classes(survey, reader.given(schema), own, how)))
-    _name_unused(survey, reader)
-    reading = _read(survey, reader, reader.schema.labels == own, identifier_columns(survey, reader.schema, group))
-    is_inferred = not (columns.text or (known.text and clues.known_columns(known.text) == schema.text))
-    reading.unread = unread_sentences(survey, schema) if is_inferred and schema.text and reader.adds_texts else []
+    known, how, given = known or NOTHING, how or LabelSettings(), readers.get(columns.task or "")
+
+    def choose(clues: Clues) -> Reader:
+        return given or next(one for one in readers.values() if one.recognises(clues))
+
+    writes = readers.get(known.task, Reader()).writes
+    opened = Opener(columns, given or Reader(), known, True, writes, not how.exact_labels).open(source, choose)
+    first, surveys = opened.layouts[0], _surveys(opened)
+    reader = choose(first)
+    found = [_bound(reader, clues) for clues in opened.layouts]
+    schema, own = found[0].schema, known.labels if known.task == reader.schema.task else ()
+    classes = find_classes(list(zip(surveys, found, strict=True)), own, how)
+    found = [one.given(replace(one.schema, labels=classes)) for one in found]
+    reading = _read(opened, found, classes == own, identifier_columns(first.survey, schema, group))
+    is_inferred = not (columns.text or (known.text and first.known_columns(known.text) == schema.text))
+    for survey, one in zip(surveys, found, strict=True) if is_inferred and reader.adds_texts else ():
+        reading.unread += unread_sentences(survey, one.schema) if one.schema.text else []
     return reading
 
 
 def read_like(source: Source, reader: Reader, columns: ColumnSettings, *, indexed: bool = True) -> Reading:
     """Read a labelled table like the reader's schema. If `indexed`, its labels may be indices into the schema's."""
-    survey, found = _find_like(source, reader, columns, labelled=True)
-    if not survey.rows:
-        raise InputError(f"{survey.table.name} has a header and no rows.")
-    reading = _read(survey, found, indexed) if found.schema.label else None
+    opened, found = _open_like(source, reader, columns, labelled=True)
+    reading = _read(opened, found, indexed) if _surveys(opened) and found[0].schema.label else None
     if reading is None or not reading.records:
         raise NoLabels(
-            f"{survey.table.name} has no labels to score against (its columns: {listing(survey.table.columns)}). "
+            f"{opened.table.name} has no labels to score against (its columns: {listing(opened.table.columns)}). "
             "For predictions on it, use `truestep predict`."
         )
     say(reading.account())
@@ -116,62 +123,74 @@ def describe(schema: Schema) -> str:
     return ", ".join(f"{role} in {' + '.join(map(quote, names))}" for role, names in parts.items() if names)
 
 
-def _name_unused(survey: Survey, reader: Reader) -> None:
-    schema, name = reader.schema, survey.table.name
-    if not reader.fixed_texts:  # It reads more columns than its schema names, and accounts for them itself.
-        return
-    if unused := unused_sentences(survey, schema):
-        pair = [column for column in survey.columns if column in (unused[0], *schema.text)]
-        could_pair = len(pair) == 2 and not (reader.writes or isinstance(reader, TagReader))
-        both = f"To read both as a pair, give --text {' '.join(map(quote, pair))}"
-        fix = both if could_pair else "--text names the text"
-        say(f"{name}: the text in {', '.join(map(quote, unused[:12]))} is not used. {fix}.")
-    for column in survey.columns:
-        if column.endswith(SPANS) and column != schema.label:
-            say(f"{name}: {quote(column)} is not used. To tag its entities, give --label {quote(column)}.")
+def _surveys(opened: Opened) -> list[Survey]:
+    if not opened.layouts[0].survey.rows:
+        raise InputError(f"{opened.table.name} has a header and no rows.")
+    return [clues.survey for clues in opened.layouts]
 
 
-def _gather(source: Source, columns: ColumnSettings, reader: Reader, known: Schema, labelled: bool) -> Clues:
-    named = (*columns.text, *columns.choices, columns.label, *known.text, *known.choices, known.label)
-    expect = [name for name in named if name]
-    tables = [reader.open(one, columns.encoding, expect) for one in sources_in(source)]
-    label = columns.label or known.label
-    if labelled:  # Before they are joined, since some may be nested and others flat.
-        tables = [table if label and table.find(label) else by_question(table) or table for table in tables]
-    table = joined(tables)
-    survey = Survey(table, None if labelled else HEAD)
-    if labelled:
-        survey = as_meant(survey, label, expect, is_written=bool(reader.writes))
-    table = survey.table
-    text, choices = tuple(map(table.column, columns.text)), tuple(map(table.column, columns.choices))
-    label = (table.find(columns.label + SPANS) or table.column(columns.label)) if columns.label else None
-    # A column of whole conversations is both, and a run's config.yaml names it as both.
-    if label in (*text, *choices) and reader.fixed_texts:
-        raise InputError(f"{table.name}: column {quote(label)} cannot be both the label and an input.")
-    return Clues(survey, Schema(reader.schema.task, text, label, choices), known, labelled)
+def _bound(reader: Reader, clues: Clues) -> Reader:
+    if idle := [name for name in clues.asked.options if name not in reader.takes]:
+        raise InputError(f"{flag(idle[0])} has no effect, since this task is {reader.schema.task}. Leave it out.")
+    return reader.given(reader.columns(clues))
 
 
-def _find_like(source: Source, reader: Reader, columns: ColumnSettings, labelled: bool) -> tuple[Survey, Reader]:
-    schema = reader.schema
-    if columns.task not in (None, schema.task):
-        raise InputError(f"--task {columns.task} does not fit this model, whose task is {schema.task}.")
-    clues = _gather(source, columns, reader, schema, labelled)
-    table, found = clues.survey.table, reader.columns(clues)
-    if columns.choices and not found.choices:
+def _open_like(source: Source, reader: Reader, columns: ColumnSettings, labelled: bool) -> tuple[Opened, list[Reader]]:
+    if columns.task not in (None, reader.schema.task):
+        raise InputError(f"--task {columns.task} does not fit this model, whose task is {reader.schema.task}.")
+    opened = Opener(columns, reader, reader.schema, labelled).open(source, lambda _: reader)
+    return opened, [_like(reader, clues) for clues in opened.layouts]
+
+
+def _like(reader: Reader, clues: Clues) -> Reader:
+    schema, table, found = reader.schema, clues.survey.table, _bound(reader, clues).schema
+    if clues.asked.choices and not found.choices:
         raise InputError(f"--choices does not fit this model, whose task is {schema.task}.")
-    is_free = columns.text or found.choices or not reader.fixed_texts
+    is_free = clues.asked.text or found.choices or not reader.fixed_texts
     if schema.text and len(found.text) != len(schema.text) and not is_free:
         raise InputError(
             f"{table.name}: the model reads {listing(schema.text)}, and this file has {listing(table.columns)}. "
             "Rename its columns, or name them with --text."
         )
-    expected = [table.find(name) for name in (*schema.text, *schema.choices, *[schema.label or ""] * labelled)]
-    if expected != [*found.text, *found.choices, *[found.label] * labelled] and len(table.columns) > 1:
+    expected = [table.find(name) for name in (*schema.text, *schema.choices, *[schema.label or ""] * clues.labelled)]
+    if expected != [*found.text, *found.choices, *[found.label] * clues.labelled] and len(table.columns) > 1:
         say(f"{table.name}: {describe(found)}.")
-    return clues.survey, reader.given(replace(found, labels=schema.labels, max_length=schema.max_length))
+    return reader.given(replace(found, labels=schema.labels, max_length=schema.max_length))
 
 
-def _read(survey: Survey, reader: Reader, indexed: bool, identifiers: Sequence[str] = ()) -> Reading:
+def _read(opened: Opened, readers: Sequence[Reader], indexed: bool, identifiers: Sequence[str] = ()) -> Reading:
+    name, schema = opened.table.name, readers[0].schema
+    reading = Reading(name, readers[0], identifiers={column: [] for column in identifiers}, is_mixed=len(readers) > 1)
+    usable: Counter[str | None] = Counter()
+    unused = [field for field in opened.fields if not any(_is_kept(field, one.survey) for one in opened.layouts)]
+    for clues, reader in zip(opened.layouts, readers, strict=True):
+        if reading.is_mixed:
+            clues.survey.remark(f"{plural(clues.survey.rows, 'row')} with {describe(reader.schema)}")
+        unused += _read_rows(reading, clues.survey, reader, _index_of(clues.survey, reader, indexed), usable)
+        reading.notes += clues.survey.notes
+    if not reading.records and UNLABELLED not in reading.left_out:
+        if reading.left_out.keys() - {EMPTY, HEADER, TOTAL} or not schema.text:
+            raise InputError(f"there is nothing to use in {reading.account()}")
+        raise InputError(f"{name}: no row has a text in {listing(schema.text)}.")
+    if reading.records and (unusable := [file for file, count in usable.items() if not count]):
+        raise InputError(
+            f"{unusable[0]} has no row with {describe(schema)}, as the other files do. "
+            "Give its columns those names, or leave it out."
+        )
+    if halves := [record.place or "" for record in reading.records if not all(record.texts)]:
+        warn(f"{name}: kept {plural(len(halves), 'row')} in which a text is empty ({listing(halves, 3)}).")
+    if unused and schema.label:
+        say(f"{name}: not used: {listing(dict.fromkeys(unused), _MOST_NAMED)}.")
+    return reading
+
+
+def _is_kept(field: str, survey: Survey) -> bool:
+    """Tell whether a file's own field is still there, perhaps within or around another, or as a tool's labels."""
+    is_within = any(f"{field}.".startswith(f"{name.removesuffix(SPANS)}.") for name in survey.columns)
+    return is_within or bool(survey.table.find(field)) or field.partition(".")[0] in survey.table.sources
+
+
+def _index_of(survey: Survey, reader: Reader, indexed: bool) -> IndexOf:
     schema, table = reader.schema, survey.table
     names = reader.class_names(survey) if schema.label else ()
     if markers := reader.markers(names, schema.labels):
@@ -189,44 +208,70 @@ def _read(survey: Survey, reader: Reader, indexed: bool, identifiers: Sequence[s
             raise LeftOut(UNLABELLED)
         return lookup(name)
 
-    parse = reader.parser(survey, index_of)
-    reading, halves, footer = Reading(table.name, reader), [], total_row(survey, schema)
-    reading.identifiers = {name: [] for name in identifiers}
-    usable: Counter[str | None] = Counter()
+    return index_of
+
+
+def _read_rows(reading: Reading, survey: Survey, reader: Reader, index_of: IndexOf, usable: Counter[Any]) -> list[str]:
+    """Add one layout's rows to the reading, count each file's, and return the fields that are not used."""
+    schema, table, parse = reader.schema, survey.table, reader.parser(survey, index_of)
+
+    def attempt(cells: Cells) -> list[Record] | str | InputError:
+        """Give the row's records, or why it is left out."""
+        try:
+            parsed = parse(cells)
+        except LeftOut as reason:
+            return str(reason)
+        except InputError as error:
+            return error
+        return parsed if isinstance(parsed, list) else [parsed]
+
+    watch, footer = FieldWatch(attempt), total_row(survey, schema)
     for row in table:
         usable[row.file] += 0
-        if row.cells == footer or (schema.label and is_header(row.cells)):
-            reading.left_out.setdefault(TOTAL if row.cells == footer else HEADER, []).append(row.place)
-            continue
-        try:
-            record = parse(row.cells)._replace(place=row.place)
-        except LeftOut as reason:
-            reading.left_out.setdefault(str(reason), []).append(row.place)
-            continue
-        except InputError as error:
-            raise InputError(f"{table.name}, {row.place}: {error}") from None
-        if not (any(record.texts) or any(record.choices)):
-            reading.left_out.setdefault(EMPTY, []).append(row.place)
-        elif record.target is None and schema.label:
-            reading.left_out.setdefault(UNLABELLED, []).append(row.place)
-        elif isinstance(record.target, float) and "".join(record.texts).lower() in TOTALS:
-            reading.left_out.setdefault(TOTAL, []).append(row.place)
-        else:
-            reading.records.append(record)
-            for name, cells in reading.identifiers.items():
-                cells.append(identifier_in(row, survey[name]))
-            usable[row.file] += 1
-            if not all(record.texts):
-                halves.append(row.place)
-    if not reading.records and UNLABELLED not in reading.left_out:
-        if reading.left_out.keys() - {EMPTY, HEADER, TOTAL} or not schema.text:
-            raise InputError(f"there is nothing to use in {reading.account()}")
-        raise InputError(f"{table.name}: no row has a text in {listing(schema.text)}.")
-    if reading.records and (unusable := [file for file, count in usable.items() if not count]):
-        raise InputError(
-            f"{unusable[0]} has no row with {describe(schema)}, as the other files do. "
-            "Give its columns those names, or leave it out."
-        )
-    if halves:
-        warn(f"{table.name}: kept {plural(len(halves), 'row')} in which a text is empty ({listing(halves, 3)}).")
-    return reading
+        is_stray = row.cells == footer or (schema.label and is_header(row.cells))
+        outcome = (TOTAL if row.cells == footer else HEADER) if is_stray else attempt(row.cells)
+        if isinstance(outcome, InputError):
+            raise InputError(f"{table.name}, {row.place}: {outcome}")
+        if not is_stray:
+            watch.see(row.cells, outcome)
+        for found in [outcome] if isinstance(outcome, str) else outcome:
+            if reason := found if isinstance(found, str) else _fault(found, schema):
+                reading.left_out.setdefault(reason, []).append(row.place)
+            elif isinstance(found, Record):
+                reading.records.append(found._replace(place=row.place))
+                usable[row.file] += 1
+                for name, cells in reading.identifiers.items():
+                    cells.append(identifier_in(row, survey[name]) if name in survey.columns else "")
+    read = {*schema.text, *schema.choices, *(schema.label or "").split(JOINER), schema.label, *table.sources}
+    unused = [name for name in watch.unused if name not in read]
+    for name in unused if schema.label else ():
+        if objection := name in survey.columns and reader.objection(survey[name]):
+            raise InputError(f"{table.name}: {quote(name)} {objection} {USE_MAP}")
+    _remark_on_texts(survey, reader)
+    return unused
+
+
+def _fault(record: Record, schema: Schema) -> str | None:
+    if not (any(record.texts) or any(record.choices)):
+        return EMPTY
+    if record.target is None and schema.label:
+        return UNLABELLED
+    return TOTAL if isinstance(record.target, float) and "".join(record.texts).lower() in TOTALS else None
+
+
+def _remark_on_texts(survey: Survey, reader: Reader) -> None:
+    """Say where lists are read as text, and how to use a column that may be meant as a text or as the label."""
+    schema, name = reader.schema, survey.table.name
+    for column in schema.text if not reader.reads_words else ():
+        has_lists = survey[column].holds_lists and any(isinstance(row.cells[column], list) for row in survey.table)
+        if has_lists and (reader.fixed_texts or not holds_conversations(survey[column])):
+            survey.remark(f"the items of each list in {quote(column)} are joined into one text")
+    if reader.fixed_texts and (unused := unused_sentences(survey, schema)):
+        pair = [column for column in survey.columns if column in (unused[0], *schema.text)]
+        could_pair = len(pair) == 2 and not (reader.writes or reader.reads_words)
+        both = f"To read both as a pair, give --text {' '.join(map(quote, pair))}"
+        fix = both if could_pair else "--text names the text"
+        say(f"{name}: the text in {', '.join(map(quote, unused[:12]))} is not used. {fix}.")
+    for column in survey.columns if reader.fixed_texts else ():
+        if column.endswith(SPANS) and column != schema.label:
+            say(f"{name}: {quote(column)} is not used. To tag its entities, give --label {quote(column)}.")

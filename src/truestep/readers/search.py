@@ -1,6 +1,8 @@
 """Reads search data. A record's text is the query, and its target the positive followed by any negatives."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,52 +11,90 @@ from truestep.core.examples import Record, Schema
 from truestep.core.messages import say
 from truestep.readers.formats.cells import Cells, listing, quote
 from truestep.readers.layouts import search_columns
-from truestep.readers.layouts.columns import NOTHING, Clues, unused_sentences
+from truestep.readers.layouts.columns import NOTHING, Clues
+from truestep.readers.layouts.relevance import Relevance
 from truestep.readers.layouts.rows import texts_in
-from truestep.readers.layouts.search_columns import negative_columns, passages_in
+from truestep.readers.layouts.search_columns import negative_columns, passages_in, positive_columns
 from truestep.readers.layouts.survey import Survey
-from truestep.readers.reader import IndexOf, Reader, RowParser
+from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
 
 
 class SearchReader(Reader):
     fixed_texts = False
     adds_texts = False
+    takes = ("negatives",)
 
     def recognises(self, clues: Clues) -> bool:
         if not search_columns.has_pairs(clues):
-            return False
-        if (
-            not clues.asked.label
-            and clues.known.task != self.schema.task
-            and (other := search_columns.label_beside(clues))
-        ):
+            return self._has_judged_passages(clues)
+        is_settled = clues.asked.label or clues.asked.options or clues.known.task == self.schema.task
+        if not is_settled and (other := search_columns.label_beside(clues)):
             name = clues.survey.table.name
             say(f"{name} has labels in {quote(other.name)}. For a search model, give --task {self.schema.task}.")
             return False
         return True
 
+    def _has_judged_passages(self, clues: Clues) -> bool:
+        """Take a query, a passage and a judgement for a search model. Any other may be meant to classify the pair."""
+        query, passage = clues.named(search_columns.QUERIES[:2]), clues.named(search_columns.DOCUMENTS)
+        if not (query and passage) or clues.asked.text or clues.asked.label or clues.known.labels:
+            return False
+        if clues.known.task != self.schema.task and search_columns.label_beside(clues):
+            say(f"{clues.survey.table.name}: to train a search model on its passages, give --task {self.schema.task}.")
+        return clues.known.task == self.schema.task
+
     def columns(self, clues: Clues) -> Schema:
         clues = clues if clues.known.task == self.schema.task else replace(clues, known=NOTHING)
         if clues.labelled:
             query, positive = search_columns.find_pair(clues)
-            return Schema(self.schema.task, (query,), positive)
+            named = clues.asked.options.get("negatives") or clues.known_columns(
+                clues.known.options.get("negatives", ())
+            )
+            if set(named) & {query, positive}:
+                raise InputError(f"{clues.survey.table.name}: --negatives names the query's or the positive's column.")
+            return Schema(self.schema.task, (query,), positive, options={"negatives": list(named)} if named else {})
         text, role = search_columns.find_text(clues)
         return Schema(self.schema.task, (text,), options={"role": role})
 
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
-        positive = self.schema.label or ""
-        negatives = negative_columns(survey, {positive, *self.schema.text})
+        passages, taken = self.schema.label or "", {self.schema.label or "", *self.schema.text}
+        negatives = self.schema.options.get("negatives") or negative_columns(survey, taken)
+        named = positive_columns(survey)
+        positives = [passages, *(name for name in named if passages in named and name not in {*taken, *negatives})]
         if negatives:
             say(f"{survey.table.name}: negatives in {listing(negatives, 6)}.")
-        if unused := unused_sentences(survey, replace(self.schema, choices=tuple(negatives))):
-            say(f"{survey.table.name}: the text in {', '.join(map(quote, unused[:12]))} is not used.")
+        # Beside named positives and negatives, a score is a teacher's, and does not turn one into the other.
+        relevance = None if negatives and passages in named else Relevance.find(survey, passages, {*taken, *negatives})
+        if relevance and relevance.within and passages in named:
+            relevance = None
 
-        def parse(cells: Cells) -> Record:
-            positives = passages_in(cells[positive])
-            if len(positives) > 1:
-                raise InputError(f"{len(positives)} positives. Give each a row of its own, with the same query.")
-            passages = (*positives, *(text for name in negatives for text in passages_in(cells[name])))
-            return Record(texts_in(cells, self.schema), passages if positives else None)
+        def judged(cells: Cells) -> tuple[list[str], list[str]]:
+            texts = [text for name in positives for text in passages_in(cells[name])]
+            verdicts = relevance.of(cells, len(texts)) if relevance else [True] * len(texts)
+            good, bad = (
+                [text for text, one in zip(texts, verdicts, strict=True) if text and one is side]
+                for side in (True, False)
+            )
+            return good, bad + [text for name in negatives for text in passages_in(cells[name]) if text]
+
+        by_query: dict[tuple[str, ...], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        if relevance:
+            rule = f"{relevance.least:g} or more in {quote(relevance.name)}"
+            survey.remark(f"a passage with {rule} is a positive, and any other a negative")
+            for row in survey.table:
+                with suppress(InputError):  # Reading the row will name it.
+                    sides = by_query[texts_in(row.cells, self.schema)]
+                    for gathered, own in zip(sides, judged(row.cells), strict=True):
+                        gathered += own
+
+        def parse(cells: Cells) -> list[Record]:
+            query, (good, bad) = texts_in(cells, self.schema), judged(cells)
+            all_good, all_bad = by_query.get(query, (good, bad))
+            if relevance and bad and not all_good:
+                raise LeftOut("whose query has no positive")
+            others = [text for text in dict.fromkeys(all_bad) if text not in all_good] if relevance else bad
+            is_among_others = relevance and bad
+            return [Record(query, (text, *others)) for text in good] or ([] if is_among_others else [Record(query)])
 
         return parse
 

@@ -3,13 +3,19 @@
 from typing import Literal
 
 from truestep.core.errors import InputError
-from truestep.core.settings import Settings, setting
+from truestep.core.settings import Settings, Source, setting
 
 
 class ColumnSettings(Settings, title="columns"):
     text: tuple[str, ...] = setting((), "The text column, or two for pairs. Inferred if not given.", metavar="COL")
     label: str | None = setting(None, "The label column. Inferred if not given.", metavar="COL")
     choices: tuple[str, ...] = setting((), "The columns that hold a question's choices.", metavar="COL")
+    negatives: tuple[str, ...] = setting((), "For a search model, the columns of wrong passages.", metavar="COL")
+    source_lang: str | None = setting(None, "For a translator, the sources' language, as in eng_Latn.", metavar="CODE")
+    target_lang: str | None = setting(None, "The targets' language. The columns may tell both.", metavar="CODE")
+    map: Source = setting(
+        None, "A function that turns each raw row into none, one or several.", metavar="FILE.py:FUNCTION", code=True
+    )
     task: str | None = setting(None, "The kind of task. Inferred from the labels if not given.")
     encoding: str | None = setting(None, "The files' text encoding, such as cp1252. Detected if not given.")
 

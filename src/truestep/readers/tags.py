@@ -7,10 +7,8 @@ from typing import Any
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import plural, say
-from truestep.core.settings import Source
 from truestep.readers.formats.cells import Cells, listing, text_of
 from truestep.readers.formats.conll import ENTITY_TAG
-from truestep.readers.formats.tables import Table, open_table
 from truestep.readers.layouts.columns import NOTHING, Clues, find_texts
 from truestep.readers.layouts.rows import label_values
 from truestep.readers.layouts.span_tags import OUTSIDE, find_words, report_changes, tags_for
@@ -30,9 +28,7 @@ from truestep.readers.reader import IndexOf, Reader, RowParser
 class TagReader(Reader):
     fewest_classes = 2
     adds_texts = False
-
-    def open(self, source: Source, encoding: str | None, expect: Collection[str]) -> Table:
-        return open_table(source, encoding=encoding, expect=expect, tagged=True)
+    reads_words = True
 
     def recognises(self, clues: Clues) -> bool:
         refuse_one_word_rows(clues.survey)

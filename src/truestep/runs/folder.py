@@ -18,6 +18,7 @@ from truestep.runs.checkpoints import Checkpoints
 from truestep.runs.config import derived_in, write_config
 from truestep.runs.files import follow_umask, remove_if_empty, sync, to_json, write_whole, writing
 from truestep.runs.migrate import THIS_RELEASE
+from truestep.runs.reports.saved import read_json
 from truestep.runs.reports.trackers import TRACKER_FILES
 from truestep.runs.settings import RunSettings
 
@@ -27,7 +28,7 @@ SEEN_FILE = "seen.json"
 _FILES = (SEEN_FILE, "result.json", "config.yaml", "metrics.jsonl", "analysis.json", "curves.png", "report.html")
 _FOLDERS = ("model", "adapter", "checkpoints")
 _MODEL_FOLDERS = ("model/", "adapter/")
-BASE_FILE = "base.json"  # In an adapter/ that stands in for model/.
+BASE_FILE = "base.json"  # In adapter/.
 _CARDS = {"model/README.md", "adapter/README.md"}
 _SAVED_FORM = {"save_dtype": "fp32", "no_merge": False}  # As in a run that records neither.
 _REPLACED = ".replaced"  # The records of the run whose model is still in model/, while --overwrite trains the next.
@@ -106,7 +107,8 @@ class RunFolder:
 
     @property
     def model_folder(self) -> Path:
-        return self.path / ("adapter" if (self.path / "adapter" / BASE_FILE).is_file() else "model")
+        base = read_json(self.path / "adapter" / BASE_FILE)
+        return self.path / ("adapter" if base and not base.get("has_model") else "model")
 
     @property
     def seen_file(self) -> Path:
@@ -166,7 +168,7 @@ class RunFolder:
     def _reopen_if_model_is_gone(self, result: dict[str, Any]) -> bool:
         """Make a complete run without its model an unfinished one, whose last step is to write the model."""
         listed = self._read(_MANIFEST)["files"]
-        folder = "adapter" if f"adapter/{BASE_FILE}" in listed else "model"
+        folder = "adapter" if f"adapter/{BASE_FILE}" in listed and "model/config.json" not in listed else "model"
         files = [name for name in listed if name.startswith(f"{folder}/") and name not in _CARDS]
         if not (missing := [name for name in files if not (self.path / name).exists()]):
             return False

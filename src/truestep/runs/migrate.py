@@ -3,6 +3,8 @@
 What a setting can express, a resumed run keeps. In all else it goes on from its checkpoint in today's way, and says so.
 """
 
+import json
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +25,7 @@ _FIRST = {"head_init": "random", "pooling": "stock", "select": "best"}
 _SECOND = {"group": "none", "exact_labels": True, "new_classes": "replace"}
 _INFERRED = ("task", "text", "label", "choices", "max_length")
 _TARGET_LENGTH = 512
+_CHECKSUM_LENGTH = 8
 _FROZEN = "model's frozen weights"
 _GOES_ON = (
     "an earlier release began this run. It goes on from its checkpoint with the settings that it had, and in today's "
@@ -70,17 +73,37 @@ def advice_on_changed_data(manifest: Mapping[str, Any]) -> str:
     return _READ_OTHERWISE if manifest.get("revision", 0) < REVISION else ""
 
 
+def is_digest_of_files(digest: str | None, files: Sequence[Path]) -> bool:
+    """Verify a digest from the time when a model was known by its files' bytes."""
+    if len(digest or "") != _CHECKSUM_LENGTH:
+        return False
+    checksum = 0
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+    return digest == f"{checksum:08x}"
+
+
+def is_digest_of_config(digest: str | None, config: Mapping[str, Any]) -> bool:
+    """Likewise for a config, whose weights' type used to count."""
+    values = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
+    return digest == f"{zlib.crc32(repr(json.dumps(values, sort_keys=True)).encode()):08x}"
+
+
 @dataclass(frozen=True)
 class Migration:
     """Translates for one resumed run. For a run of this release, or a new one, every method leaves things alone."""
 
     manifest: Mapping[str, Any] = field(default_factory=dict)  # Empty unless an earlier release wrote it.
     has_eval_files: bool = False
+    digests: Mapping[str, str] = field(default_factory=dict)  # As the run took them, whichever release began it.
 
     @classmethod
     def of(cls, out: str | None, resume: bool, has_eval_files: bool = False) -> Self:
         manifest = _manifest(out) if resume and out else {}
-        return cls(manifest if manifest.get("revision", 0) < REVISION else {}, has_eval_files)
+        is_earlier = manifest.get("revision", 0) < REVISION
+        return cls(manifest if is_earlier else {}, has_eval_files, manifest.get("contents", {}))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -93,13 +116,15 @@ class Migration:
         return [Note(_GOES_ON, "warning")] if self.manifest else []
 
     def schema(self, schema: Any, tokenizer: Any) -> Any:
-        """Cut answers where the run cut them: at the length wherever it fell, and a target after 512 tokens."""
+        """Cut answers at the length wherever it falls and a target after 512 tokens, and compare unit vectors."""
         if not self.manifest:
             return schema
         target = schema.max_target_length
         if target and not self.manifest["settings"].get("max_target_length"):
             target = min(target, _TARGET_LENGTH, tokenizer.model_max_length)
         options = {name: value for name, value in schema.options.items() if name != "whole_answers"}
+        if "encoding" in options:
+            options["encoding"] |= {"similarity": "cosine", "normalize": True}
         return replace(schema, max_target_length=target, options=options)
 
     def accepted(self, notes: Iterable[Note]) -> list[Note]:
@@ -133,14 +158,21 @@ class Migration:
         return progress | {"batches": {}} | ({"evaluations": []} if self._searched_hold_out_alone else {})
 
     def tensors(self, saved: Mapping[str, Any], strategy: Any) -> Mapping[str, Any]:
-        """Give a first-release checkpoint today's names, and the first values of weights that it kept frozen."""
-        if not self.manifest or "revision" in self.manifest:
+        """Give a checkpoint today's names, and the first values of the weights and the rows that it kept frozen."""
+        if not self.manifest:
             return saved
         fresh = strategy.whole_state(optimizer=False)
         # A model's text part used to be loaded by itself.
         names = {key.removeprefix("model/").replace("language_model.", ""): key.removeprefix("model/") for key in fresh}
-        parts = {key: key.rpartition("/") for key in saved}
-        return fresh | {f"{kind}/{names.get(name, name)}": saved[key] for key, (kind, _, name) in parts.items()}
+        tensors = dict(fresh)
+        for key in saved:
+            kind, _, name = key.rpartition("/")
+            value, whole = saved[key], fresh.get(f"model/{(name := names.get(name, name))}")
+            if whole is not None and value.ndim == 2 and len(value) < len(whole) and "trainable_tokens" in name:
+                longer = whole.clone() if kind == "model" else whole.new_zeros(whole.shape)
+                longer[: len(value)], value = value, longer
+            tensors[f"{kind}/{name}"] = value
+        return tensors
 
     @property
     def _searched_hold_out_alone(self) -> bool:

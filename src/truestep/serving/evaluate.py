@@ -62,7 +62,7 @@ def evaluate(
     if task.reader and task.encoder:
         reading = read_like(file, task.reader, columns)
         examples, truncated, notes = task.encoder(reading.records, str(file))
-        show(notes)
+        show([*reading.notes, *notes])
         unseen = unseen_rows(task.reader, reading.records, seen.trained, str(file))
     else:
         examples = _corpus(pretrained, task, file, columns)
@@ -120,7 +120,7 @@ def _task_for_file(
     name = columns.task if columns.task in others else None
     if own.row_task and name is None:
         found = (other for other in others if holds_rows_of(readers()[other], file, columns))
-        name = own.row_task if columns.task or columns.label else next(found, None)
+        name = own.row_task if columns.task or columns.label or columns.map else next(found, None)
     if name is None:
         return own
     if name == own.row_task:
@@ -148,7 +148,7 @@ def _generator(pretrained: Pretrained, task: Task, device: str, settings: Genera
 
 
 def _corpus(pretrained: Pretrained, task: Task, file: Source, columns: ColumnSettings) -> Corpus:
-    if columns.task or columns.label or columns.choices or len(columns.text) > 1:
+    if {*columns.changed()} - {"text", "encoding"} or len(columns.text) > 1:
         raise InputError(f"{pretrained.name} is a language model, scored on plain text. It takes one --text at most.")
     documents = Documents([file], next(iter(columns.text or task.schema.text), None), columns.encoding)
     return read_corpus(documents, task.schema, task.tokenizer, causal=task.head.causal)

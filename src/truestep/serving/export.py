@@ -15,11 +15,10 @@ from truestep.core.weights import widen
 from truestep.models.compressed import multiply_out
 from truestep.models.conversion.window import own_window
 from truestep.models.loading import Pretrained
-from truestep.models.lora import make_stock
 from truestep.models.onnx import is_onnx_folder, save_onnx
 from truestep.models.padded import PaddedRunner
+from truestep.models.peft_layers import make_stock
 from truestep.models.saving import save_model
-from truestep.models.unmerged import is_unmerged
 from truestep.runs.files import writing_output
 from truestep.serving.opening import open_model, refuse_non_finite, saved_task, stand_ins
 from truestep.tasks.table import trained_for
@@ -42,7 +41,7 @@ def export(model: str, format: str, int8: bool, out: str) -> None:
     if is_onnx_folder(source.name):
         raise InputError(f"{model} is an ONNX folder. Export from the model that it was made from.")
     merging = ". To merge it, move adapter/ away and continue its run with --resume --no-merge false"
-    merging *= is_unmerged(source.name)
+    merging *= source.is_adapter
     source.refuse_encoder_decoder(f"which is no single graph for ONNX, and needs no export for transformers{merging}")
     task = saved_task(source)
     network = open_model(source, task, "cpu")

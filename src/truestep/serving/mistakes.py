@@ -16,7 +16,8 @@ from truestep.data.groups import related
 from truestep.engine.batch_loss import Limit
 from truestep.models.averaging import AVERAGING, averaging_block, can_average
 from truestep.models.choose import choose_runner
-from truestep.models.loading import Pretrained, linear_layers
+from truestep.models.loading import Pretrained
+from truestep.models.output_layer import linear_layers
 from truestep.models.transforms import transform
 from truestep.parallel.join import choose_device
 from truestep.readers.reading import Reading

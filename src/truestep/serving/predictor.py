@@ -47,6 +47,8 @@ class Predictor:
         self.model, self.tokenizer = open_model(pretrained, task, device), pretrained.tokenizer
         self._name, self._embedded = pretrained.name, EmbeddedTokens(self.model, self.tokenizer)
         if task.head.vocabulary:  # Its answers are generated, and never pass through `scored`.
+            if task.head.causal:
+                pretrained.require_template_known()
             reader = self.model.get_encoder() if task.head.encoder_decoder else self.model
             reader.register_forward_pre_hook(partial(_check_prompts, self._embedded), with_kwargs=True)
             self.model.register_forward_hook(partial(_check_next_token, self._name))

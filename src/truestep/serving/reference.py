@@ -5,10 +5,10 @@ from pathlib import Path
 from truestep.core.errors import InputError
 from truestep.core.examples import Examples
 from truestep.core.messages import say
+from truestep.models.digests import has_weights, weights_digest
 from truestep.models.embedded import EmbeddedTokens
 from truestep.models.loading import Pretrained
 from truestep.models.saving import SCHEMA_FILE
-from truestep.models.sources import weights_checksum
 from truestep.serving.opening import open_model, runner_for
 from truestep.tasks.task import Task
 from truestep.training.evaluation import TaskEvaluator
@@ -18,7 +18,7 @@ from truestep.training.reference import Referenced
 def describe_reference(start: Pretrained) -> dict[str, str | None]:
     """Note the starting model, for the schema's options."""
     name = str(Path(start.name).resolve()) if Path(start.name).is_dir() else start.name
-    return {"reference": name, "reference_weights": weights_checksum(start.name), "reference_quantize": start.quantize}
+    return {"reference": name, "reference_weights": weights_digest(start.name), "reference_quantize": start.quantize}
 
 
 def with_references(examples: Examples, task: Task, model: Pretrained, device: str) -> Examples:
@@ -38,7 +38,7 @@ def _find_reference(task: Task, model: Pretrained) -> Pretrained:
         return model
     try:
         reference = Pretrained(name)
-        if weights_checksum(reference.name) != task.schema.options.get("reference_weights"):
+        if not has_weights(reference.name, task.schema.options.get("reference_weights")):
             raise InputError("Its weights have changed since.")
     except InputError as error:
         raise InputError(

@@ -29,6 +29,7 @@ class ChatEncoder(Encoder):
 
     def fitted(self, pretrained: Pretrained, max_length: int | None, train: Sequence[Record] = ()) -> Schema:
         """Keep answers whole at the model's limit. A shorter length is the user's choice, and cuts where it falls."""
+        pretrained.require_template_known()
         length, options = pretrained.max_length(max_length), {**self.schema.options, WHOLE_ANSWERS: True}
         if length < pretrained.max_length(None):
             del options[WHOLE_ANSWERS]
@@ -75,7 +76,7 @@ class ChatHead(CausalHead):
 
     def untrained_tokens(self, model: Any) -> list[int]:
         """List the template's own tokens if the model, as a base model, has not learnt the one that ends a turn."""
-        from truestep.models.generation import can_end_with
+        from truestep.models.unlearnt import can_end_with
 
         template, added = ChatTemplate(self.tokenizer), self.tokenizer.get_added_vocab()
         if template.end_of_turn not in added or can_end_with(model, added[template.end_of_turn]):

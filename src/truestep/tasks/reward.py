@@ -11,16 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.core.errors import located
-from truestep.core.examples import Example, Record, Tokens, Usage
+from truestep.core.examples import Example, Record, Schema, Tokens, Usage
 from truestep.core.messages import Note
 from truestep.data.tokens.answers import END_THINK, THINK, Turn
 from truestep.data.tokens.chat_template import ChatTemplate
 from truestep.data.tokens.omissions import Omissions
 from truestep.data.tokens.tokenise import tokenise
 from truestep.readers.conversation import Conversation, Message
+from truestep.readers.formats.cells import listing
 from truestep.readers.layouts.pairs import Pair
 from truestep.readers.pairs import RewardReader
-from truestep.tasks.hints import Tensor
+from truestep.tasks.hints import Pretrained, Tensor
 from truestep.tasks.pairs import PairScorer
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import SequenceHead
@@ -32,19 +33,27 @@ from truestep.tasks.task import Task
 class RewardEncoder(Encoder):
     takes = ("chat_template",)
 
+    def fitted(self, pretrained: Pretrained, max_length: int | None, train: Sequence[Record] = ()) -> Schema:
+        if pretrained.tokenizer.cls_token is None:
+            pretrained.require_template_known()
+        return super().fitted(pretrained, max_length)
+
     def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
         is_encoder = self.tokenizer.chat_template is None and self.tokenizer.cls_token is not None
-        omissions, file = None, None
+        omissions, file, unused = None, None, dict[str, None]()
         for row, record in enumerate(records):
             sides, place = _sides(record), record.place or f"row {row + 1}"
             with located(file := sides[0].file, place):
                 if is_encoder or all(len(side.messages) == 1 for side in sides):
                     encoded = [self._as_texts(side) for side in sides]
+                    unused |= dict.fromkeys(name for side in sides for one in side.messages for name in one.fields)
                 else:
                     omissions = omissions or Omissions(ChatTemplate(self.tokenizer))
                     encoded = [self._as_chat(side, omissions, place) for side in sides]
             sequences, cut = zip(*encoded, strict=True)
             yield Example(row, sequences, record.target), any(cut)
+        if unused:
+            notes.append(Note(f"{file or 'the input'}: of the messages' fields, not used: {listing(unused)}."))
         if omissions:
             notes.extend(omissions.notes(file))
 

@@ -1,5 +1,6 @@
 """Sequence to sequence: an encoder-decoder learns to write each row's target from its source."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -7,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Tokens, Usage
-from truestep.core.messages import Note, plural, warn
+from truestep.core.messages import Note, plural, show, warn
+from truestep.data.tokens.directions import Directions
 from truestep.data.tokens.tokenise import tokenise
 from truestep.readers.formats.cells import quote
 from truestep.readers.sources import SourceReader
@@ -36,18 +37,17 @@ class SourceEncoder(Encoder):
         schema = replace(super().fitted(pretrained, max_length), max_target_length=limit)
         targets = tokenise(((record.target,) for record in train), pretrained.tokenizer, None)
         room = 2 * max((len(tokens.ids) for tokens, _ in targets), default=0)
-        return replace(schema, options={"longest_text": room}) if room > _USUAL_TEXT else schema
+        options = {"longest_text": room} if room > _USUAL_TEXT else {}
+        if train or pretrained.saved_schema:  # Else the model's generation config says what it writes.
+            options |= Directions(schema, pretrained.tokenizer).usual(train)
+        return replace(schema, options=schema.options | options)
 
     def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
         limit, shortened, unwritable = self.schema.max_target_length, 0, []
-        sources = tokenise((record.texts for record in records), self.tokenizer, self.schema.max_length)
-        if not getattr(self.tokenizer, "tgt_lang", True):
-            raise InputError(
-                "this model's tokenizer marks each text with its language, and has not been told the target's. "
-                "Save the model and its tokenizer to a folder, with `src_lang` and `tgt_lang` set, and start from that."
-            )
-        targets = tokenise(((record.target,) for record in records), self.tokenizer, limit, as_target=True)
-        for row, ((source, cut), ((target, _, _), target_cut)) in enumerate(zip(sources, targets, strict=True)):
+        directions = Directions(self.schema, self.tokenizer)
+        notes.extend(directions.notes(records))
+        sources, targets = directions.sources(records), directions.targets(records)
+        for row, ((source, cut), (target, target_cut)) in enumerate(zip(sources, targets, strict=True)):
             shortened += target_cut
             if self.tokenizer.unk_token_id in target:
                 unwritable.append(row)
@@ -71,8 +71,14 @@ class SourceStock(Stock):
 
 class WritingHead(TaskHead):
     def set_up(self, model: Any) -> Iterable[Note]:
-        """Make stock `generate`, which stops after 20 tokens otherwise, give our predictions."""
-        config = model.generation_config
+        """Make stock `generate` give our predictions: in the target language, to the end token, and past 20 tokens."""
+        from truestep.models.generation import start_in_language, teach_to_stop
+
+        config, directions = model.generation_config, Directions(self.schema, self.tokenizer)
+        teach_to_stop(model, self.tokenizer, directions.end)
+        if directions.languages and (target := self.schema.options.get("target_lang")):
+            self.tokenizer.src_lang, self.tokenizer.tgt_lang = self.schema.options["source_lang"], target
+            start_in_language(config, model, *directions.marked(target))
         if self.schema.max_target_length is not None:
             # Not the limit itself, or a model that repeats itself would write thousands of tokens.
             most = min(self.schema.max_target_length, self.schema.options.get("longest_text", _USUAL_TEXT))
@@ -93,12 +99,18 @@ class TargetPredictor(RowPredictor):
         from truestep.models.generation import transduce
 
         rows, settings, shortened, unfinished = enumerate(records), loaded.generation, 0, 0
+        directions = Directions(self.schema, self.tokenizer)
         while chunk := dict(islice(rows, PROMPTS_AT_ONCE)):
-            filled = {row: record.texts for row, record in chunk.items() if any(map(str.strip, record.texts))}
+            filled = {row: record for row, record in chunk.items() if any(map(str.strip, record.texts))}
+            prompts, answers = defaultdict[str | None, dict[int, list[int]]](dict), dict[int, Any]()
             with loaded.lock:
-                sources = list(tokenise(filled.values(), self.tokenizer, self.schema.max_length))
-                prompts = {row: tokens.ids.tolist() for row, (tokens, _) in zip(filled, sources, strict=True)}
-                answers = transduce(loaded.model, self.tokenizer, prompts, settings)
+                show(note for note in directions.notes(list(filled.values())) if note.level == "refusal")
+                sources = directions.sources(list(filled.values()))
+                for (row, record), (tokens, _) in zip(filled.items(), sources, strict=True):
+                    prompts[directions.of(record)[1]][row] = tokens.ids.tolist()
+                for language, own in prompts.items():
+                    marked = directions.marked(language) if language else None
+                    answers |= transduce(loaded.model, self.tokenizer, own, settings, marked)
             shortened += sum(cut for _, cut in sources)
             unfinished += sum(not answer.is_finished for answer in answers.values())
             yield from (Prediction(answers[row].text if row in answers else "") for row in chunk)

@@ -31,5 +31,5 @@ class TaskSettings(Settings, title="methods"):
         None, "For preference: how firmly the model is held to the one it starts from; 0.1 if not given.", above=0
     )
     similarity_temperature: float | None = setting(
-        None, "For embedding: what cosine similarities are divided by in the loss; 0.05 if not given.", above=0
+        None, "For embedding: what the loss divides similarities by; 0.05 for cosines, and else 1.", above=0
     )

@@ -42,6 +42,7 @@ class Task:
     stock: Stock | None = None  # Recognises transformers' own models for the task.
     schedule: Schedule = field(default_factory=Schedule)
     # What `finetune` takes for other settings that are not given. Those of `TaskSettings` need to be here.
+    # One that depends on the model is a function of the schema.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     row_task: str | None = None  # Of a task on a corpus: the task as which its model reads rows.
     usage: Usage = field(default_factory=Usage)

@@ -27,7 +27,7 @@ class Space(NamedTuple):
         model = engine.outline() if engine.strategy.alters_model else engine.model
         products, trained = spec.products, sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         slots = 2 * ("betas" in engine.optimizer.defaults) + bool(engine.optimizer.defaults.get("momentum"))
-        each = 0 if products.base else 4 if products.save_dtype == "fp32" else 2
+        each = 0 if not products.has_model else 4 if products.save_dtype == "fp32" else 2
         merged = sum(logical_sizes(model).values()) * each
         return cls(4 * trained * (1 + slots), merged + 4 * trained * (products.lora is not None))
 

@@ -1,7 +1,6 @@
 """Digests by which a resumed run recognises its data, its model and its optimizer."""
 
 import hashlib
-import json
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,33 +12,30 @@ from torch.utils.data import TensorDataset
 
 from truestep.core.weights import bytes_of
 from truestep.engine.loader import keyed_generators
-from truestep.models.sources import locate, read_config_file, weights_checksum
+from truestep.models.digests import config_digest, has_weights, weights_digest
+from truestep.models.sources import locate, read_config_file
 from truestep.runs.changes import MODEL_SETTINGS, config_of
+from truestep.runs.migrate import is_digest_of_config
 from truestep.training.settings import FREE_ON_RESUME
 
 _SAMPLED = 1024
 # The files are recognised by their content, so they may move.
-_SOURCES = {"train", "eval", "test", "data", "chat_template"}
+_SOURCES = {"train", "eval", "test", "data", "chat_template", "map"}
 UNCHECKED_SETTINGS = FREE_ON_RESUME | {"allow_pickle", "save_dtype", "no_merge"}
 
 
-def identity_of(config: Mapping[str, Any], contents: dict[str, str]) -> dict[str, dict[str, Any]]:
-    """Collect what a resumed run must find unchanged."""
+def identity_of(config: Mapping[str, Any], contents: dict[str, str], recorded: Mapping[str, str]) -> dict[str, Any]:
+    """Collect what a resumed run must find unchanged. A model's `recorded` digests stay, where they still hold."""
     fixed = {name: value for name, value in config.items() if name not in UNCHECKED_SETTINGS | _SOURCES}
     of_models = {}
     for setting in filter(config.get, MODEL_SETTINGS):
-        name = locate(config[setting])
-        of_models[config_of(setting)] = _config_checksum(name)
+        name, key = locate(config[setting]), config_of(setting)
+        holds = is_digest_of_config(recorded.get(key), read_config_file(name))
+        of_models[key] = recorded[key] if holds else config_digest(name)
         if not (setting == "model" and config.get("from_scratch")):
-            of_models[f"{setting}'s weights"] = weights_checksum(name)
+            key = f"{setting}'s weights"
+            of_models[key] = recorded[key] if has_weights(name, recorded.get(key)) else weights_digest(name)
     return {"settings": fixed, "contents": contents | of_models}
-
-
-def _config_checksum(name: str) -> str:
-    """Digest the file itself, since what transformers makes of it changes with its version."""
-    config = read_config_file(name)
-    values = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-    return text_checksum(json.dumps(values, sort_keys=True))
 
 
 def fingerprint(dataset: Any) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from truestep.core.examples import Example
 from truestep.engine.batch_loss import Limit
 from truestep.engine.example_loss import split_examples
-from truestep.models.loading import linear_layers
+from truestep.models.output_layer import linear_layers
 from truestep.models.runner import Runner
 from truestep.tasks.task import Task
 

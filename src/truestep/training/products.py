@@ -36,13 +36,13 @@ def save_own_model(products: Products, model: Any, draft: Path) -> None:
 def save_in_parts(products: Products, task: Task, model: Any, weights: Mapping[str, Tensor], draft: Path) -> None:
     """Save a model block by block. `model` is a copy on the meta device, and `weights` has the values."""
     Thresholds.write(model.config, task.schema)
-    if products.lora is not None:
-        products.lora.save(model, weights, draft / "adapter")
-    if products.base is None:
+    if products.has_model:
         with freed_memory_returned():
             stream_model(model, weights, products.tokenizer, task.schema, draft / "model", _TYPES[products.save_dtype])
         task.head.write_files(draft / "model")
+    if products.lora is None or products.base is None:
         return
+    products.lora.save(model, weights, draft / "adapter")
     model.config.architectures = [type(model).__name__]
     replace(products.base, config=json.loads(model.config.to_json_string())).write(draft / "adapter")
     save_description(products.tokenizer, task.schema, draft / "adapter")

@@ -191,12 +191,12 @@ class Run:
             write = partial(save_own_model, products, model)
             if not spec.in_place:
                 engine.release()
-                weights = stack.enter_context(whole_weights(engine, folder.path, frozen=products.base is None))
+                weights = stack.enter_context(whole_weights(engine, folder.path, frozen=products.has_model))
                 write = partial(save_in_parts, products, cast(Task, spec.task), model, weights)
 
             def save(draft: Path) -> dict[str, Any] | None:
                 write(draft)
-                return spec.addendum and spec.addendum(details, draft / ("adapter" if products.base else "model"))
+                return spec.addendum and spec.addendum(details, draft / ("model" if products.has_model else "adapter"))
 
             return engine.world.on_main(partial(write_products, folder, details, analysis, save, spec))
 

@@ -25,6 +25,7 @@ DERIVED_FROM = {
     "dropout": _ROWS,
     "max_length": ("model", "teacher", "task"),
     **dict.fromkeys(TaskSettings.names(), _ROWS),
+    "similarity_temperature": (*_ROWS, "model"),
     "select": (*_ROWS, "metric", "patience"),
 }
 

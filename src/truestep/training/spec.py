@@ -13,8 +13,8 @@ from truestep.core.messages import Note
 from truestep.data.sources import BatchSource
 from truestep.engine.batch_loss import BatchLoss
 from truestep.engine.engine import Engine
+from truestep.models.adapter_folder import Base
 from truestep.models.lora import Lora
-from truestep.models.unmerged import Base
 from truestep.parallel.strategies.base import OptimizerFactory
 from truestep.runs.folder import RunFolder
 from truestep.runs.migrate import Migration
@@ -37,7 +37,7 @@ class Resuming:
     how: str = "Run it again with resume=True to continue."
 
     def identity(self, config: Mapping[str, Any], engine: Engine | None) -> dict[str, dict[str, Any]]:
-        return self.migration.identity(identity_of(config, self.contents(engine)))
+        return self.migration.identity(identity_of(config, self.contents(engine), self.migration.digests))
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,16 @@ class Products:
 
     tokenizer: Any = None
     lora: Lora | None = None
-    base: Base | None = None  # Where the adapter is saved alone. Its config is filled in then.
+    base: Base | None = None  # Under the adapter. Its config is filled in when it is saved.
     save_dtype: str = "fp32"
     details: Mapping[str, Any] = field(default_factory=dict)  # For result.json.
     # From the first evaluation set's outcomes to analysis.json.
     analyse: Callable[[Sequence[Any]], dict[str, Any]] | None = None
+
+    @property
+    def has_model(self) -> bool:
+        """Whether a whole model is saved, and not the adapter alone."""
+        return self.base is None or self.base.has_model
 
 
 @dataclass(frozen=True)

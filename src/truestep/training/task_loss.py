@@ -1,7 +1,7 @@
 """How a Hugging Face model trains on a task: its adapters, its runner, and what the settings add to the loss."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +14,15 @@ from truestep.core.patching import assigned, in_mode
 from truestep.engine.example_loss import ExampleLoss
 from truestep.models.choose import choose_runner, draws_own_masks
 from truestep.models.dropout import dropout_rate, has_dropout
-from truestep.models.loading import Pretrained
+from truestep.models.loading import Loaded, Pretrained
 from truestep.models.lora import Lora
 from truestep.models.probe import abridged
 from truestep.models.quantized import is_quantized
 from truestep.models.runner import Runner
 from truestep.models.saving import quietly
+from truestep.models.unlearnt import unlearnt_tokens
 from truestep.parallel.join import join
+from truestep.readers.formats.cells import listing
 from truestep.tasks.balance import Balance, Balanced
 from truestep.tasks.methods import Distillation, Method, method_for
 from truestep.tasks.table import stock_schema, task_named, trained_for
@@ -36,27 +38,28 @@ class Teacher(NamedTuple):
 
 
 def task_loss(
-    model: Any,
+    loaded: Loaded,
     task: Task,
     samples: Sequence[Example],
     settings: TaskRunSettings,
-    new_weights: Collection[str] = (),
+    train: Any = (),
     teacher: Teacher | None = None,
 ) -> tuple[ExampleLoss, Lora | None, list[Note]]:
-    """Add the adapters, choose the runner and build the objective. `samples` are for the start-up comparison."""
+    """Add the adapters, choose the runner and build the objective.
+
+    `samples` are for the start-up comparison, and `train` has all training examples.
+    """
+    model = loaded.model
     if task.head.encoder_decoder:
         _refuse_split_blocks(settings)
     teacher = teacher or (Teacher(settings.teacher, settings.teacher_hidden_weight) if settings.teacher else None)
     method = _method(task, settings) if settings.method or teacher else None
-    world, lora, notes = join(settings), None, []
+    world, lora, notes = join(settings), None, list[Note]()
     if is_quantized(model) and settings.lora_rank is None:
         raise InputError("this model's weights are in 4 bits, and cannot be trained. Add adapters: --lora-rank 16.")
     if settings.lora_rank is not None:
-        # Adapters cannot make a model write a token whose row was never trained, so such rows train with them.
-        if tokens := task.head.untrained_tokens(model):
-            names = ", ".join(task.tokenizer.convert_ids_to_tokens(tokens))
-            notes += [Note(f"The model has not learnt to end a turn, so the rows of {names} train with the adapters.")]
-        lora = Lora(model, settings, settings.seed, new_weights, task.head, tokens)
+        tokens, notes = _rows_to_train(model, task, train)
+        lora = Lora(model, settings, settings.seed, loaded.new, task.head, tokens, loaded.adapter)
         notes += lora.notes
     options = {"seed": settings.seed, "recompute": settings.gradient_checkpointing}
     runner = choose_runner(model, samples, world.device, packing=not settings.no_packing, **options)
@@ -75,6 +78,17 @@ def task_loss(
             )
         objective = Balanced(objective, balance)
     return ExampleLoss(runner, objective), lora, notes
+
+
+def _rows_to_train(model: Any, task: Task, train: Iterable[Example]) -> tuple[list[int], list[Note]]:
+    """List the tokens whose rows train beside adapters, which cannot make a model read or write an unlearnt one."""
+    tokens, notes = task.head.untrained_tokens(model), []
+    more = unlearnt_tokens(model, task.tokenizer, train) if task.tokenizer else []
+    for own, lack in ((tokens, "to end a turn"), (more := [one for one in more if one not in tokens], "some tokens")):
+        if own:
+            names = listing(task.tokenizer.convert_ids_to_tokens(own))
+            notes.append(Note(f"The model has not learnt {lack}, so the rows of {names} train with the adapters."))
+    return [*tokens, *more], notes
 
 
 def _method(task: Task, settings: TaskRunSettings) -> Method:

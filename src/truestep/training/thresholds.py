@@ -9,7 +9,7 @@ from torch import nn
 
 from truestep.core.examples import Examples
 from truestep.engine.engine import Engine
-from truestep.models.loading import linear_layers
+from truestep.models.output_layer import linear_layers
 from truestep.tasks.scores.metrics import sigmoid
 from truestep.tasks.task import Task
 from truestep.training.evaluation import TaskEvaluator

@@ -20,7 +20,8 @@ from truestep.data.corpus.documents import Documents
 from truestep.data.corpus.settings import CorpusSettings
 from truestep.data.holdout import DEFAULT_MOST, DEFAULT_SHARE
 from truestep.data.tokens.tokenise import special_tokens
-from truestep.readers.formats.hub import named_sets, other_splits
+from truestep.readers.formats.hub import other_splits
+from truestep.readers.formats.set_names import named_sets
 
 _DOCUMENTS_AT_ONCE = 1 << 16
 # Runs an action on one process, and gives its result to all.

@@ -37,7 +37,8 @@ class PaddedPairRunner(Runner):
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
-        self.stacks = {"source": model.get_encoder(), "target": model.get_decoder()}
+        decoder = model.get_decoder()  # That of an EncoderDecoderModel has the head too.
+        self.stacks = {"source": model.get_encoder(), "target": getattr(decoder, "base_model", decoder)}
         scopes = {*self.stacks.values(), *self.blocks}
         self._scopes = {one: Site(self.seed, name, name) for name, one in model.named_modules() if one in scopes}
 

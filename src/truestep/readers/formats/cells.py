@@ -19,6 +19,7 @@ LINE_TOO_LONG = (
     "Shorten or split it."
 )
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels."
+USE_MAP = "To turn each row into one that truestep reads, give --map FILE.py:FUNCTION."
 
 Cell = Any  # Text, or a list or dict of cells.
 Cells = dict[str, Cell]

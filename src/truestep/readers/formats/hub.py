@@ -1,9 +1,7 @@
-"""Data sets on the Hugging Face hub, named as hf://OWNER/NAME[/CONFIG][:SPLIT], and short names for sources."""
+"""Data sets on the Hugging Face hub, named as hf://OWNER/NAME[/CONFIG][:SPLIT]."""
 
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from truestep.core.errors import InputError, require
@@ -13,8 +11,9 @@ from truestep.readers.formats.cells import listing, quote
 
 _SCHEME = "hf://"
 # The hub's own addresses have "datasets/" before the owner.
-_ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*)(?:/(?P<config>[^/:]+))?/?(?::(?P<split>\w+))?")
-_FOR_EVALUATION = re.compile(r"(val|valid|validation|dev|eval)(_\w+)?")
+_NAME = r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/\w[\w.-]*)"
+_ADDRESS = re.compile(_NAME + r"(?:/(?P<config>[^/:]+))?/?(?::(?P<split>\w+(?:\.\w+)*))?")
+_FOR_EVALUATION = re.compile(r"(val|valid|validation|dev|eval)([_.][\w.]+)?")
 
 
 def is_on_hub(source: Source) -> bool:
@@ -71,17 +70,3 @@ def _load(address: str) -> Any:
         reason = " ".join(str(error.__cause__ or error).strip().splitlines()[:2])
         fix = f" Name a config as in {_SCHEME}{parts['name']}/CONFIG." if "Config" in reason else ""
         raise InputError(f"{address} cannot be loaded: {reason.rstrip('.')}.{fix}") from error
-
-
-def named_sets(sources: tuple[Source, ...]) -> dict[str, Source]:
-    """Give each evaluation source a short, distinct name, from its file's name or its split's."""
-    by_name: dict[str, Source] = {}
-    for source in sources:
-        stem = Path(source).name.partition(".")[0] if isinstance(source, str | os.PathLike) else ""
-        name = base = re.sub(r"[^a-z0-9]+", "_", (split_named(source) or stem).lower()).strip("_") or "dev"
-        count = 1
-        while name in by_name or name == "train":  # result.json counts the training set under that name.
-            count += 1
-            name = f"{base}_{count}"
-        by_name[name] = source
-    return by_name

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from truestep.core.messages import say
 from truestep.readers.formats.cells import listing
@@ -16,9 +17,6 @@ def joined(tables: Sequence[Table]) -> Table:
     for table in tables:
         renamings.append(renaming := _names_in(whole, table))
         whole = replace(whole, columns=tuple(dict.fromkeys([*whole.columns, *renaming.values()])))
-    for table, renaming in zip(tables, renamings, strict=True):
-        if lacking := [column for column in whole.columns if column not in renaming.values()]:
-            say(f"{table.name} lacks {listing(lacking)}, which another file has. In its rows, those cells are empty.")
     empty = dict.fromkeys(whole.columns, "")
 
     def rows() -> Iterator[Row]:
@@ -28,7 +26,9 @@ def joined(tables: Sequence[Table]) -> Table:
                 yield row._replace(cells=empty | cells, file=table.name)
 
     told = (renaming[name] for table, renaming in zip(tables, renamings, strict=True) for name in table.label_columns)
-    return replace(whole, rows=rows, label_columns=tuple(dict.fromkeys(told)))
+    files: Any = {table.name: frozenset(renaming.values()) for table, renaming in zip(tables, renamings, strict=True)}
+    sources = tuple(name for table in tables for name in table.sources)
+    return replace(whole, rows=rows, label_columns=tuple(dict.fromkeys(told)), files=files, sources=sources)
 
 
 def _name(tables: Sequence[Table]) -> str:

@@ -38,6 +38,13 @@ LIKELY_LABEL |= set(ANSWER)
 WEAK_LABEL = _names("price value tag tags")  # As often a detail of the row as the thing to predict.
 OTHER_TARGETS = _names("output response completion answer assistant chosen messages conversations nertags")
 SIDES = ("chosen", "rejected")
+SIDE_WORDS = (
+    ("chosen", "preferred", "accepted", "better", "winning", "winner", "good"),
+    ("rejected", "nonpreferred", "dispreferred", "notpreferred", "unpreferred", "worse", "losing", "loser", "bad"),
+)
+# A list in such a column is several answers. In any other it is one.
+SEVERAL_ANSWERS = ("outputs", "responses", "completions", "solutions", "answers", "answerstext", "replies")
+SEVERAL_TARGETS = ("targets", "references", "summaries", "translations", *SEVERAL_ANSWERS)
 CHOICE_LIST = _names("choices options endings candidates alternatives")
 CHOICE = re.compile(r"(choice|option|opt|ending|answer|alternative|sol)(\d+|[a-j])")
 QUESTION = ("context", "passage", "ctx", "premise", "sent1", "sent2", "goal", "question", "stem", "questionstem")

@@ -4,14 +4,25 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from truestep.core.errors import InputError, first_line, located, require
+from truestep.core.errors import InputError, located
 from truestep.core.messages import plural, say
 from truestep.core.settings import Source, suggestion
-from truestep.readers.formats.cells import MAX_CELL, TOO_LONG, Cells, as_cell, flatten, listing, name_key, quote
+from truestep.readers.formats.arrow import dataset_rows, parquet_rows
+from truestep.readers.formats.cells import (
+    MAX_CELL,
+    USE_MAP,
+    Cells,
+    as_cell,
+    flatten,
+    listing,
+    name_key,
+    quote,
+)
 from truestep.readers.formats.conll import as_conll
 from truestep.readers.formats.delimited import Delimited
 from truestep.readers.formats.files import File
@@ -19,6 +30,7 @@ from truestep.readers.formats.header import by_position, column_names, find_head
 from truestep.readers.formats.hub import is_on_hub, open_split
 from truestep.readers.formats.json_rows import Objects, open_json, rows_in
 from truestep.readers.formats.labelled_lines import as_labelled_lines
+from truestep.readers.formats.markup import elements_in, markup_of
 from truestep.readers.formats.workbook import open_sheet
 
 HEAD = 1000  # The rows from which the header and the columns are told.
@@ -32,6 +44,7 @@ class Row(NamedTuple):
     original: dict[str, Any] | None = None  # The object in a JSON file, with its types and its nesting.
     objects: Mapping[str, Cells] = {}  # The fields that `cells` holds flattened, as they were.
     file: str | None = None  # Where a table is made of several.
+    raw: Any = None  # As its source gave it, if that has types and nesting.
 
     @property
     def place(self) -> str:
@@ -47,6 +60,9 @@ class Table:
     rows: Callable[[], Iterator[Row]]
     has_header: bool = True
     label_columns: tuple[str, ...] = ()  # Where its layout tells which columns may be the label.
+    sources: tuple[str, ...] = ()  # The file's own columns that some of these were made from.
+    is_parallel: bool = False  # Whether each column is a file of lines, the source's first.
+    files: Mapping[str | None, frozenset[str]] = field(default_factory=dict)  # Each one's columns, if made of several.
 
     def __iter__(self) -> Iterator[Row]:
         return self.rows()
@@ -72,36 +88,44 @@ class Table:
 def open_table(
     source: Source,
     *,
+    class_names: bool = True,
     encoding: str | None = None,
     expect: Collection[str] = (),
     tagged: bool = False,
+    mapped: bool = False,
     limit: float = MAX_CELL,
 ) -> Table:
     """Open a file, a data set or rows in memory. Column names that the caller can `expect` help to find the header.
 
     A CoNLL file becomes a row for each sentence. One without entity tags is told by its name, or by `tagged`.
-    `limit` is the longest text in JSON, Parquet and memory.
+    XML is opened only to be `mapped`.
+    `limit` is the longest text in JSON, Parquet and memory. Without `class_names`, Parquet's classes stay numbers.
     """
     if not isinstance(source, str | os.PathLike):
-        return _from_objects("the data in memory", "row", _in_memory(source), limit)
+        return from_objects("the data in memory", "row", _in_memory(source), limit)
     if is_on_hub(source):
         name, dataset = open_split(str(source))
-        return _from_objects(name, "row", _in_memory(dataset), limit)
+        return from_objects(name, "row", _in_memory(dataset), limit)
     file = File(source, encoding)
     with file.binary() as stream:
         magic = stream.read(8)
     if magic.startswith(b"PAR1") and file.suffix not in (".csv", ".tsv", ".txt"):
-        return _from_objects(file.name, "row", lambda: enumerate(_parquet(file, limit), 1), limit)
+        return from_objects(file.name, "row", lambda: enumerate(parquet_rows(file, limit, class_names), 1), limit)
     if magic.startswith(b"PK\x03\x04"):
         return _from_grid(file.name, "row", open_sheet(file, expect), expect)
     if magic.startswith((b"\xd0\xcf\x11\xe0", b"%PDF-", b"ARROW1", b"\x89PNG", b"\x80\x04\x95", b"\x80\x05\x95")):
         raise InputError(f"{file.name} is in a format that cannot be read. Save it as CSV, or .xlsx with no password.")
     with file.text() as stream:
-        looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', stream.read(1000)) and file.suffix not in (".csv", ".tsv")
+        start = stream.read(1000)
+    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', start) and file.suffix not in (".csv", ".tsv")
+    if kind := markup_of(file, start):
+        if not mapped:
+            raise InputError(f"{file.name} is {kind}, whose elements have no fixed meaning. {USE_MAP}")
+        return from_objects(file.name, "element", partial(iter, list(enumerate(elements_in(file), 1))), limit)
     if looks_like_json or file.suffix in (".json", ".jsonl", ".ndjson"):
-        return _from_objects(file.name, *open_json(file, limit < math.inf), limit, is_json=True)
+        return from_objects(file.name, *open_json(file, limit < math.inf), limit, is_json=True)
     if rows := as_labelled_lines(file, tabs_part_columns=_go_by_number(expect)) or as_conll(file, expected=tagged):
-        return _from_objects(file.name, "line", lambda: rows, limit)
+        return from_objects(file.name, "line", lambda: rows, limit)
     lines = Delimited(file, expect)
     return _from_grid(file.name, "line", lines, expect, lines.is_plain_text)
 
@@ -158,18 +182,21 @@ def _from_grid(name: str, unit: str, grid: NumberedGrid, expect: Collection[str]
     return Table(name, columns, rows, has_header=at is not None)
 
 
-def _from_objects(name: str, unit: str, objects: Objects, limit: float, is_json: bool = False) -> Table:
+def from_objects(name: str, unit: str, objects: Objects, limit: float = MAX_CELL, is_json: bool = False) -> Table:
+    """Make a table whose columns are the fields of its first rows. A later row's `cells` may have more."""
+
     def rows(empty: Cells) -> Iterator[Row]:
         for number, value in objects():
+            raw = value
             with located(name, f"{unit} {number}"):
                 if isinstance(value, list | tuple):
                     value = {by_position(at): item for at, item in enumerate(value)}
                 cell = as_cell(value, limit=limit)
             if isinstance(cell, dict):
                 nested = {key.strip(): field for key, field in cell.items() if isinstance(field, dict)}
-                yield Row(unit, number, empty | flatten(cell), value if is_json else None, nested)
+                yield Row(unit, number, empty | flatten(cell), value if is_json else None, nested, raw=raw)
             else:
-                yield Row(unit, number, empty | {"text": cell})
+                yield Row(unit, number, empty | {"text": cell}, raw=raw)
 
     empty = {column: "" for row in islice(rows({}), HEAD) for column in row.cells}
     if not empty:
@@ -183,40 +210,10 @@ def _in_memory(source: Any) -> Objects:
         names = list(frame.columns)
         return lambda: enumerate((dict(zip(names, row, strict=True)) for row in frame.itertuples(False, None)), 1)
     if hasattr(source, "features"):
-        return lambda: enumerate(_with_class_names(source), 1)
+        return lambda: enumerate(dataset_rows(source), 1)
     if isinstance(source, Mapping) and any(hasattr(split, "features") for split in source.values()):
         raise InputError(f'this data set has splits; give one of them, such as dataset["{next(iter(source))}"].')
     if not isinstance(source, Iterable) or isinstance(source, bytes):
         raise InputError(f"rows come from a path, a DataFrame, a Dataset or a list of dicts, not {type(source)}.")
     listed = rows_in(dict(source)) if isinstance(source, Mapping) else list(source)
     return lambda: enumerate(listed, 1)
-
-
-def _with_class_names(dataset: Any) -> Iterator[dict[str, Any]]:
-    """The rows of a `datasets.Dataset`, with names for its class indices. -1 is its mark for no label."""
-    classes = {
-        column: dict(enumerate(names))
-        for column, feature in (dataset.features or {}).items()
-        if (names := getattr(getattr(feature, "feature", feature), "names", None))
-    }
-    for row in dataset.with_format(None):
-        for column, names in classes.items():
-            value = row[column]
-            row[column] = [names.get(item) for item in value] if isinstance(value, list) else names.get(value)
-        yield row
-
-
-def _parquet(file: File, limit: float) -> Iterator[dict[str, Any]]:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
-    with file.binary() as stream:
-        try:
-            reader = parquet.ParquetFile(stream)
-            for group in map(reader.metadata.row_group, range(reader.num_row_groups)):
-                for column in map(group.column, range(group.num_columns)):
-                    # Only the total size is known before it is unpacked. A character has up to four bytes.
-                    if column.total_uncompressed_size > 4 * limit * (column.num_values + 1):
-                        raise InputError(f"{file.name}, column {quote(column.path_in_schema)}: {TOO_LONG}")
-            for batch in reader.iter_batches(HEAD):
-                yield from batch.to_pylist()
-        except arrow.ArrowException as error:
-            raise InputError(f"{file.name} cannot be read as Parquet: {first_line(error)}") from error

@@ -1,6 +1,7 @@
 """Which columns of a table make up a conversation, and which say something about it."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 
 from truestep.core.errors import InputError
@@ -8,7 +9,7 @@ from truestep.core.examples import Schema
 from truestep.core.messages import say
 from truestep.readers.conversation import ASSISTANT
 from truestep.readers.formats import names
-from truestep.readers.formats.cells import Cells, list_of, listing, name_key, quote, text_of
+from truestep.readers.formats.cells import Cell, Cells, list_of, name_key, quote, text_of
 from truestep.readers.layouts.columns import Clues, find_choices
 from truestep.readers.layouts.messages import (
     SWITCHES,
@@ -17,16 +18,16 @@ from truestep.readers.layouts.messages import (
     TOOLS,
     TRUTH,
     holds_messages,
-    is_media,
     messages_in,
+    plays,
 )
 from truestep.readers.layouts.survey import Column, Survey
 from truestep.readers.layouts.tool_calls import holds_tools
 
 # Of each, the first that a file has is taken.
-PROMPTS = ("instruction", "prompt", "question", "query", "user", "input")
+PROMPTS = ("instruction", "prompt", "question", "problem", "query", "user", "input")
 CONTEXTS = ("input", "context")
-RESPONSES = ("output", "response", "completion", "answer", "assistant")
+RESPONSES = ("output", "response", "completion", "solution", "answer", "assistant", "reply", *names.SEVERAL_ANSWERS)
 _SOLUTIONS = ("answer", "finalanswer", "correctanswer", "solution", "result", "output")
 VERDICTS = ("label", "ktotag", "verdict", "correct", "iscorrect", "correctness", "accepted", "desirable", "passed")
 _VERDICT = TRUTH | {"yes": True, "no": False}
@@ -40,7 +41,7 @@ def find_columns(clues: Clues) -> tuple[tuple[str, ...], str | None]:
         return tuple(column for column in found if column and column not in but)[:1]
 
     asked, survey = clues.asked, clues.survey
-    aside = {"history", *preference_columns(survey)}
+    aside = {"history", *(name for name in preference_columns(survey) if _side_of(survey[name]) is not None)}
     prompt = asked.text or clues.known_columns(clues.known.text)
     prompt = prompt or _conversation_column(survey, [name for name in survey.columns if name not in aside])
     if not prompt and (prompt := first(PROMPTS, [asked.label, user_names(survey)])):
@@ -86,13 +87,18 @@ def has_only_pairs(clues: Clues) -> bool:
 
 
 def refuse_preferences(clues: Clues, response: str | None) -> None:
-    """Unless a model or an earlier file has settled that one side is the answer."""
-    if clues.labelled and has_only_pairs(clues) and not (response and response == clues.known.label):
+    """Refuse pairs as chats, unless a model, an earlier file or a column's name has settled which is the answer."""
+    is_settled = response and (response == clues.known.label or _is_own_answer(clues.survey[response]))
+    if clues.labelled and has_only_pairs(clues) and not is_settled:
         raise InputError(
             f'{clues.survey.table.name} holds preference pairs ("chosen" and "rejected"). To compare the two, give '
             f"--task preference. To learn the chosen answers alone, give --task chat --label "
             f"{preference_columns(clues.survey)[0]}."
         )
+
+
+def _is_own_answer(column: Column) -> bool:
+    return _side_of(column) is None and ends_with_answer(column)
 
 
 def refuse_answer_as_prompt(clues: Clues, schema: Schema) -> None:
@@ -127,29 +133,26 @@ def refuse_answers_as_classes(clues: Clues) -> None:
         )
 
 
-def announce_other_columns(clues: Clues, schema: Schema) -> None:
-    """Say what each column beside the prompt and the response is read as, or that it is not."""
-    survey, unused = clues.survey, []
-    for column in clues.columns({*schema.text, *schema.choices, schema.label}):
-        if not set(column.values) - {"[]"} or is_media(column.name):
-            continue
-        if meaning := _meaning(column, survey, schema):
+def announce_other_columns(survey: Survey, schema: Schema) -> None:
+    """Say what each column beside the prompt and the response is read as."""
+    _remark_on_rewriting(survey, schema)
+    others = [one for name, one in survey.columns.items() if name not in (*schema.text, *schema.choices, schema.label)]
+    for column in others:
+        if set(column.values) - {"[]"} and (meaning := _meaning(column, survey, schema)):
             say(f"{survey.table.name}: {quote(column.name)} is read as {meaning}.")
-        elif schema.label:
-            unused.append(column.name)
-    if unused:
-        say(f"{survey.table.name}: not used: {listing(unused, 30)}.")
-    if (pair := preference_columns(survey)) and set(pair) <= set(unused):
+        # It is as often a judge's reasoning as the model's own.
+        elif column.key == "reasoning" and schema.label:
+            say(
+                f'{survey.table.name}: to learn {quote(column.name)} before each answer, rename it "reasoning_content".'
+            )
+    if schema.label and (pair := preference_columns(survey)) and set(pair) <= {column.name for column in others}:
         say(f"{survey.table.name}: to learn from its preference pairs instead, give --task preference.")
-    # It is as often a judge's reasoning as the model's own.
-    if (reasoning := survey.table.find("reasoning")) in unused:
-        say(f'{survey.table.name}: to learn "{reasoning}" before each answer, rename it "reasoning_content".')
 
 
 def _meaning(column: Column, survey: Survey, schema: Schema) -> str | None:
-    if column.key in SYSTEM:
+    if plays(column.name, SYSTEM):
         return "the system message"
-    if column.key in TOOLS and any(map(holds_tools, column.values)):
+    if plays(column.name, TOOLS) and any(map(holds_tools, column.values)):
         return "the tools that the model may call"
     if column.name == "history" and any(map(list_of, column.values)):
         return None if not schema.text or holds_conversations(survey[schema.text[0]]) else "the earlier turns"
@@ -165,26 +168,70 @@ def _conversation_column(survey: Survey, candidates: Sequence[str]) -> tuple[str
 
 
 def preference_columns(survey: Survey) -> list[str]:
-    """The chosen side's and then the rejected one's. Also as in `chosen_response` or `chosen.value`."""
-    sides = [
-        [name for name, column in survey.columns.items() if side in column.key and _is_answer(column, side)]
-        for side in names.SIDES
-    ]
-    return [name for side in sides for name in side] if all(sides) else []
+    """List the chosen side's column, then the rejected one's. Beside a rejected one alone, the row's is chosen."""
+    chosen, rejected = ([name for name, one in survey.columns.items() if _side_of(one) == side] for side in (0, 1))
+    if rejected and not chosen:
+        free = [column for name, column in survey.columns.items() if name not in rejected and name != "history"]
+        own = [column.name for key in RESPONSES for column in free if column.key == key]
+        own += [column.name for column in free if holds_conversations(column) and ends_with_answer(column)]
+        chosen = own[:1]
+    return [*chosen[:1], *rejected, *chosen[1:]] if chosen and rejected else []
 
 
-def _is_answer(column: Column, side: str) -> bool:
-    is_named = column.key.replace(side, "") in ("", "value", "content", "text", *RESPONSES)
-    return is_named and not {value.lower() for value in column.values} <= set(TRUTH)
+def _side_of(column: Column) -> int | None:
+    """Tell by its name, such as `chosen.value`, whether a column holds chosen answers (0) or rejected ones (1)."""
+    nouns = ("", "value", "content", "text", "message", "messages", "conversation", "conversations", *RESPONSES)
+    for side, words in enumerate(names.SIDE_WORDS):
+        word = next((word for word in words if word in column.key and column.key.replace(word, "") in nouns), None)
+        if word and (word in names.SIDES or (column.words > 1.5 and (column.key != word or word.endswith("ed")))):
+            return None if {value.lower() for value in column.values} <= set(TRUTH) else side
+    return None
 
 
 def ends_with_answer(column: Column) -> bool:
     if not holds_conversations(column):
         return bool(column.values)
-    return any(message.role == ASSISTANT for cell in islice(column.values, 10) for message in messages_in(cell)[-1:])
+    for cell in islice(column.values, 10):
+        with suppress(InputError):  # Reading the row will name it.
+            if any(message.role == ASSISTANT for message in messages_in(cell)[-1:]):
+                return True
+    return False
 
 
 def user_names(survey: Survey) -> str | None:
     """A column "user" that tells who wrote, and not what: it has no sentences, and no "assistant" answers it."""
     user = survey.table.find("user")
     return user if user and survey[user].words < 3 and not survey.table.find("assistant") else None
+
+
+def repeats_prompt(survey: Survey, schema: Schema, answers: Sequence[str]) -> bool:
+    """Tell whether nearly all answers begin with their prompt. In a few, it may be an echo that is meant."""
+    rows = [row.cells for row in islice(survey.table, 200) if all(row.cells[name] for name in answers)]
+    repeating = sum(all(without_prompt(one, schema, name) != one[name] for name in answers) for one in rows)
+    return repeating >= 0.9 * len(rows) > 0
+
+
+def without_prompt(cells: Cells, schema: Schema, name: str) -> Cell:
+    """Give an answer's cell without the words of the prompt that it begins with, if it goes on after them."""
+    texts = [cells[column] for column in schema.text]
+    if not all(isinstance(text, str) for text in (*texts, cells[name])) or not (words := " ".join(texts).split()):
+        return cells[name]
+    parts = cells[name].split(maxsplit=len(words))
+    if parts[:-1] == words:
+        return parts[-1]
+    # Without a space between them, as in a script that has none.
+    rest = cells[name].strip().removeprefix(prompt := "".join(texts).strip())
+    is_parted = (
+        rest != cells[name].strip() and rest[:1].isalnum() and not (prompt[-1].isascii() and prompt[-1].isalnum())
+    )
+    return rest if is_parted else cells[name]
+
+
+def _remark_on_rewriting(survey: Survey, schema: Schema) -> None:
+    """Say where a conversation's tools, their replies or its system message are not taken as they are written."""
+    for name, column in survey.columns.items():
+        if plays(name, SYSTEM) and column.holds_lists:
+            survey.remark(f"the text blocks in {quote(name)} are joined")
+    texts = (value for name in (*schema.text, *schema.choices) for value in survey[name].values)
+    if any("<tool_response>" in text or "<tools>" in text for text in texts):
+        survey.remark("tools and their replies that are written out already are not wrapped again")

@@ -34,8 +34,8 @@ class Clues:
 
     @property
     def known_pair(self) -> tuple[str, ...]:
-        """The columns of `known` that hold a better and a worse answer. The better one is also its label."""
-        return self.known.choices if self.known.label in self.known.choices else ()
+        """The columns of `known` that hold a better and a worse answer. Its label is one, or says which."""
+        return self.known.choices if self.known.label in self.known.choices or "winner" in self.known.options else ()
 
     def named(self, keys: Iterable[str], without: Collection[str | None] = ()) -> str | None:
         """The column that has the first of these names."""

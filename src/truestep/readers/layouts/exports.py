@@ -11,6 +11,7 @@ from truestep.readers.layouts.label_studio import from_label_studio
 from truestep.readers.layouts.objects import with_whole_answers
 from truestep.readers.layouts.prodigy import from_prodigy
 from truestep.readers.layouts.rows import rewritten
+from truestep.readers.layouts.search_columns import with_whole_passages
 from truestep.readers.layouts.spans import SUFFIX, span_columns
 from truestep.readers.layouts.squad import offset_column
 from truestep.readers.layouts.survey import Survey
@@ -27,6 +28,8 @@ def as_meant(survey: Survey, label: str | None, named: Collection[str], is_writt
         survey = Survey(table)
     if is_written:
         return survey
+    if table := with_whole_passages(survey.table):
+        return Survey(table)
     if table := _with_spans_named(survey) or from_class_columns(survey, label):
         return Survey(table)
     return survey

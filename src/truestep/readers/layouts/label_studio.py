@@ -54,7 +54,7 @@ def _from_tasks(table: Table, source: str, kept: list[str]) -> Table:
         answers = list(map(_answers, _annotations(cells[source])))
         return {name: _cell(_agreed(answers, name), is_list) for name, is_list in listed.items()}
 
-    return replace(rewritten(table, [*kept, *listed], controls), label_columns=tuple(listed))
+    return replace(rewritten(table, [*kept, *listed], controls), label_columns=tuple(listed), sources=(source,))
 
 
 def _annotations(cell: Cell) -> list[list[Cells]]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from truestep.readers.formats import names
-from truestep.readers.formats.cells import name_key
-from truestep.readers.formats.tables import Row, Table
+from truestep.readers.formats.cells import Cells, flatten, name_key, object_of
+from truestep.readers.formats.tables import HEAD, Row, Table
 from truestep.readers.layouts.chat_columns import RESPONSES
-from truestep.readers.layouts.messages import ROLE
+from truestep.readers.layouts.messages import ROLE, holds_messages
+from truestep.readers.layouts.rows import rewritten
 
 
 def with_whole_answers(table: Table, named: Collection[str], is_written: bool) -> Table | None:
@@ -21,13 +23,17 @@ def with_whole_answers(table: Table, named: Collection[str], is_written: bool) -
         key = name_key(parent)
         if any(name_key(parent + field) in keys for field in fields[parent]):
             return False
-        if key in keys or (key.startswith(names.SIDES) and not set(ROLE).isdisjoint(fields[parent])):
+        if key in keys or (key.startswith(sum(names.SIDE_WORDS, ())) and not set(ROLE).isdisjoint(fields[parent])):
             return True
         is_asked_for = is_written or key == "completion" or table.find("instruction") is not None
         return key in RESPONSES and is_asked_for and set(names.LABEL).isdisjoint(map(name_key, fields[parent]))
 
-    # A dot in a header does not make an object.
-    whole = [parent for parent in filter(is_answer, fields) if any(parent in row.objects for row in table)]
+    return with_whole(table, list(filter(is_answer, fields)))
+
+
+def with_whole(table: Table, objects: Collection[str]) -> Table | None:
+    """Put the fields of these objects back into one column each. A dot in a header does not make an object."""
+    whole = [parent for parent in objects if any(parent in row.objects for row in table)]
     if not whole:
         return None
     parents = (column.partition(".")[0] for column in table.columns)
@@ -39,3 +45,16 @@ def with_whole_answers(table: Table, named: Collection[str], is_written: bool) -
             yield row._replace(cells={name: cells[name] for name in columns})
 
     return replace(table, columns=tuple(columns), rows=rows)
+
+
+def with_fields_opened(table: Table, named: Collection[str]) -> Table | None:
+    """Make columns of the objects that a spreadsheet holds written out, if they hold messages or a named field."""
+    parents = {table.find(name.partition(".")[0]) for name in named if "." in name and not table.find(name)} - {None}
+    for row in islice(table, 1):
+        parents |= {name for name, cell in row.cells.items() if any(map(holds_messages, object_of(cell).values()))}
+
+    def opened(cells: Cells) -> Cells:
+        return flatten({name: object_of(cell) if name in parents else cell for name, cell in cells.items()})
+
+    columns = list(dict.fromkeys(name for row in islice(table, HEAD) for name in opened(row.cells))) if parents else ()
+    return rewritten(table, columns, opened) if columns else None

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from truestep.core.examples import Schema
 from truestep.readers.conversation import ASSISTANT, Conversation, Message
 from truestep.readers.formats.cells import Cell, Cells, name_key, object_of, text_of
-from truestep.readers.formats.names import SIDES
 from truestep.readers.layouts.chat_columns import (
     CONTEXTS,
     PROMPTS,
@@ -17,12 +16,21 @@ from truestep.readers.layouts.chat_columns import (
     preference_columns,
     user_names,
 )
-from truestep.readers.layouts.columns import Clues
-from truestep.readers.layouts.messages import THINKING, conversation_in, holds_messages, prompt_in
+from truestep.readers.layouts.columns import Clues, find_choices
+from truestep.readers.layouts.messages import (
+    THINKING,
+    answers_in,
+    conversation_in,
+    holds_messages,
+    messages_in,
+    prompt_in,
+)
+from truestep.readers.layouts.winners import numbered_answers, winner_column
 
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant):")  # As in Anthropic's hh-rlhf.
 # The start of a word that goes on. Scripts that are written without spaces may be parted anywhere.
 _WORD_START = re.compile(r"[^\s\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]*")
+WINNER = "winner"  # In a schema's options: its label is a column that says which of its choices is better.
 
 
 class Pair(NamedTuple):
@@ -64,11 +72,36 @@ class Pair(NamedTuple):
 
 
 def find_pair(clues: Clues) -> tuple[str, ...]:
-    """The columns of the chosen and the rejected answer, or none."""
+    """Find the columns of the two answers, or none. The first is the chosen one, unless a column says otherwise."""
     if given := clues.asked.choices or clues.known_columns(clues.known_pair):
         return given
-    found = preference_columns(clues.survey)
-    return tuple(next(name for name in found if side in name_key(name)) for side in SIDES) if found else ()
+    if found := preference_columns(clues.survey):
+        return found[0], found[1]
+    numbered = numbered_answers(clues.survey)
+    is_judged = not clues.labelled or clues.asked.label or winner_column(clues.survey, numbered)
+    return numbered if is_judged else ()
+
+
+def find_winner(clues: Clues, pair: tuple[str, ...]) -> str:
+    """Find the column that says which answer is better. Where the first always is, that is its own."""
+    if label := clues.asked.label:
+        return label
+    known = clues.survey.table.find(clues.known.label or "") if WINNER in clues.known.options else None
+    if pair[0] in preference_columns(clues.survey):
+        return pair[0]
+    return known or winner_column(clues.survey, pair) or pair[0]
+
+
+def has_winners(clues: Clues) -> bool:
+    """Tell whether the rows are a prompt, two answers and a verdict, and no question with two choices."""
+    if not (pair := numbered_answers(clues.survey)) or clues.asked.choices not in ((), pair):
+        return False
+    may_be_choices = bool(find_choices(clues))
+    winner = winner_column(clues.survey, pair, or_label=not may_be_choices)
+    has_prompt = bool(find_prompt(clues, pair)) or holds_conversations(clues.survey[pair[0]])
+    return (
+        bool(winner) and clues.asked.label in (None, winner) and has_prompt and set(clues.asked.text).isdisjoint(pair)
+    )
 
 
 def find_prompt(clues: Clues, answers: tuple[str, ...]) -> tuple[str, ...]:
@@ -82,6 +115,8 @@ def find_prompt(clues: Clues, answers: tuple[str, ...]) -> tuple[str, ...]:
             return (name,)
     prompt = [name for name in map(survey.table.find, PROMPTS) if name in others][:1]
     context = [name for name in map(survey.table.find, CONTEXTS) if name in others and name not in prompt][:1]
+    if not prompt and "history" in survey.columns and not survey["history"].holds_lists:
+        return ("history",)
     return tuple(filter(None, (*prompt, *context))) if prompt else ()
 
 
@@ -90,11 +125,11 @@ def asked_in(schema: Schema, cells: Cells) -> Conversation:
     return prompt_in(schema, cells | {schema.text[0]: as_messages(cells[schema.text[0]])})
 
 
-def side_in(schema: Schema, cells: Cells, name: str) -> Conversation:
+def side_in(schema: Schema, cells: Cells, name: str, is_prose: bool = False) -> Conversation:
     """The whole conversation that ends with the answer in this column."""
     answer = as_messages(cells[name])
     shared = {key: cell for key, cell in cells.items() if key not in schema.choices and name_key(key) not in THINKING}
-    if not schema.text:
+    if not schema.text or (holds_messages(answer) and not any(cells[column] for column in schema.text)):
         return prompt_in(Schema(schema.task, (name,)), shared | {name: answer})
     prompt = as_messages(cells[schema.text[0]])
     if isinstance(answer, str) and prompt is not cells[schema.text[0]]:
@@ -104,7 +139,19 @@ def side_in(schema: Schema, cells: Cells, name: str) -> Conversation:
         whole = prompt_in(Schema(schema.task, (name,)), shared)
         if whole.messages[0].role != ASSISTANT and _repeats(whole, prompt_in(schema, shared)):
             return whole
-    return conversation_in(Schema(schema.task, schema.text, name), shared)
+    return conversation_in(Schema(schema.task, schema.text, name), shared, is_prose)
+
+
+def pair_in(schema: Schema, cells: Cells, is_prose: bool = False) -> Pair:
+    """Read a row's two sides. Beside a whole conversation, an answer alone takes the place of that one's last."""
+    sides = [side_in(schema, cells, name, is_prose) for name in schema.choices]
+    cell_of = [as_messages(cells[name]) for name in schema.choices]
+    is_whole = [holds_messages(cell) and any(one.role == "user" for one in messages_in(cell)) for cell in cell_of]
+    for own, other in ((0, 1), (1, 0)):
+        if is_whole[other] and not is_whole[own] and sides[other].messages[-1].role == ASSISTANT:
+            prompt = sides[other].before(-1)
+            sides[own] = prompt._replace(messages=[*prompt.messages, *answers_in(cell_of[own], prompt.tools, is_prose)])
+    return Pair.of(*sides)
 
 
 def as_messages(cell: Cell) -> Cell:

@@ -26,7 +26,7 @@ def from_prodigy(survey: Survey, label: str | None) -> Table | None:
         return dict.fromkeys(labels, "") if cells["answer"] in _TURNED_DOWN else {}
 
     if "accept" not in labels:
-        return rewritten(table, table.columns, accepted)
+        return replace(rewritten(table, table.columns, accepted), sources=("answer",))
     # The options are the same classes in every row, and `accept` names those that were ticked.
     columns = [name for name in table.columns if name not in ("options", "answer")]
-    return replace(rewritten(table, columns, accepted), label_columns=("accept",))
+    return replace(rewritten(table, columns, accepted), label_columns=("accept",), sources=("answer",))

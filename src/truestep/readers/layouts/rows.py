@@ -7,16 +7,17 @@ from dataclasses import replace
 from truestep.core.errors import located
 from truestep.core.examples import Schema
 from truestep.readers.formats import names
-from truestep.readers.formats.cells import Cell, Cells, is_number, name_key, text_of
+from truestep.readers.formats.cells import Cell, Cells, is_number, list_of, name_key, text_of
 from truestep.readers.formats.header import by_position
 from truestep.readers.formats.tables import Row, Table
+from truestep.readers.layouts.prose import prose_of
 from truestep.readers.layouts.survey import Survey
 
 TOTALS = {"total", "total:", "grand total", "sum"}  # A spreadsheet's last row, whose number is no label.
 
 
 def texts_in(cells: Cells, schema: Schema) -> tuple[str, ...]:
-    return tuple([text_of(cells[name]) for name in schema.text])
+    return tuple([prose_of(cells[name]) for name in schema.text])
 
 
 def label_in(cells: Cells, schema: Schema) -> str:
@@ -51,7 +52,7 @@ def rewritten(table: Table, columns: Sequence[str], derive: Callable[[Cells], Ce
         for row in table:
             with located(table.name, row.place):
                 cells = header if is_header(row.cells) else row.cells | derive(row.cells)
-            yield row._replace(cells={name: cells[name] for name in header})
+            yield row._replace(cells={name: cells.get(name, "") for name in header})
 
     return replace(table, columns=tuple(header), rows=rows)
 
@@ -71,3 +72,13 @@ def _are_column_names(cells: Collection[Cell]) -> bool:
         return False
     known = names.KNOWN.intersection(map(name_key, cells))
     return len(known) > 1 and bool(known & {*names.LABEL, *names.LIKELY_LABEL}) and not any(map(is_number, cells))
+
+
+def with_prose_parsed(survey: Survey) -> Table | None:
+    """Parse the lists of sentences or text blocks that a spreadsheet holds written out."""
+    names = [name for name, column in survey.columns.items() if column.holds_lists and column.holds_prose_lists]
+    if not names or next(iter(survey.table)).raw is not None:
+        return None
+    return rewritten(
+        survey.table, survey.table.columns, lambda cells: {name: list_of(cells[name]) or cells[name] for name in names}
+    )

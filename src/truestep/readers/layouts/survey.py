@@ -2,15 +2,18 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
+from truestep.core.messages import Note
 from truestep.readers.formats import names
 from truestep.readers.formats.cells import NO_NUMBER, Cells, is_number, list_of, name_key, text_of
 from truestep.readers.formats.tables import Table
+from truestep.readers.layouts.prose import are_prose
 
 ENOUGH = 2000  # So many distinct values show what kind of column it is.
+_MOST_LATE_COLUMNS = 200
 # A run of letters between spaces, or two characters of a script that is written without spaces.
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\W\d_]\S*")
 _DATE = re.compile(r"\d{4}[-/.]\d\d?[-/.]\d\d?.*|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}.*")
@@ -21,6 +24,7 @@ class Column:
     name: str
     values: Counter[str] = field(default_factory=Counter)  # Of its filled cells; a list is counted as its JSON.
     complete: bool = True
+    filled: int = 0
 
     @cached_property
     def key(self) -> str:
@@ -48,6 +52,10 @@ class Column:
         return sum(list_of(value) is not None for value in sample) > len(sample) / 2
 
     @cached_property
+    def holds_prose_lists(self) -> bool:
+        return are_prose(islice(self.values, 200))
+
+    @cached_property
     def is_numeric(self) -> bool:
         counts = {value: count for value, count in self.values.items() if value.lower() not in NO_NUMBER}
         return sum(count for value, count in counts.items() if is_number(value)) >= 0.8 * sum(counts.values()) > 0
@@ -65,18 +73,36 @@ class Column:
 class Survey:
     def __init__(self, table: Table, limit: int | None = None) -> None:
         """Look at the whole table, since files are often sorted by label, or at its first `limit` rows."""
-        self.table = table
+        self.table, self.limit = table, limit
         self.columns = {name: Column(name) for name in table.columns}
         self.rows = 0
         self.last: Cells = {}
+        self.beyond: dict[str, None] = {}  # Fields that first appear when the table has too many columns already.
+        self.notes: list[Note] = []
         rows = islice(table, limit)
         while chunk := [row.cells for row in islice(rows, 1000)]:
             self.rows += len(chunk)
-            self.last = chunk[-1]
+            for name in (name for cells in chunk if len(cells) > len(table.columns) for name in cells):
+                if name not in self.columns and len(self.columns) < len(table.columns) + _MOST_LATE_COLUMNS:
+                    self.columns[name] = Column(name)
+                elif name not in self.columns:
+                    self.beyond[name] = None
+            self.last = dict.fromkeys(self.columns, "") | chunk[-1]
             for name, column in self.columns.items():
+                filled = [cell for cells in chunk if (cell := cells.get(name, "")) != ""]
+                column.filled += len(filled)
                 column.complete = column.complete and len(column.values) < ENOUGH
                 if column.complete:
-                    column.values.update(filter(None, (text_of(cells[name]) for cells in chunk)))
+                    column.values.update(filter(None, map(text_of, filled)))
+        if len(self.columns) > len(table.columns):
+            empty = dict.fromkeys(self.columns, "")
+            self.table = replace(
+                table, columns=tuple(empty), rows=lambda: (row._replace(cells=empty | row.cells) for row in table)
+            )
+
+    def remark(self, text: str) -> None:
+        """Note that the rows reach the model otherwise than they are written."""
+        self.notes.append(Note(f"{self.table.name}: {text}.", rewrites=True))
 
     def __getitem__(self, name: str) -> Column:
         return self.columns[name]

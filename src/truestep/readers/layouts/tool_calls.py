@@ -1,13 +1,15 @@
 """Tools and calls to them, from OpenAI's or ShareGPT's layout to the one that chat templates take."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from truestep.core.errors import InputError
 from truestep.readers.conversation import Json
-from truestep.readers.formats.cells import Cell, as_cell, list_of, quote, text_of
+from truestep.readers.formats.cells import Cell, as_cell, list_of, object_of, quote, text_of
 from truestep.readers.formats.unquoted import typed
+from truestep.readers.layouts.vendors import plain_tools
 
 
 def holds_tools(cell: Cell) -> bool:
@@ -16,10 +18,23 @@ def holds_tools(cell: Cell) -> bool:
 
 
 def tools_in(cell: Cell) -> list[Json]:
-    tools = [_wrapped(_without_nulls(tool)) for tool in _objects(cell, '"tools"')]
+    tools = [_wrapped(_without_nulls(tool)) for tool in plain_tools(_objects(cell, '"tools"'))]
     if not all(tool["function"].get("name") for tool in tools):
         raise InputError('each of the "tools" must have a "name".')
     return tools
+
+
+def are_calls(cell: Cell, tools: Sequence[Json]) -> bool:
+    """Tell whether an answer is nothing but calls to the row's tools."""
+    names, items = [tool["function"]["name"] for tool in tools], list_of(cell) or [object_of(cell)]
+    functions = (object_of(item.get("function", "")) or item for item in map(object_of, items))
+    return all(one.get("name") in names and not {"arguments", "parameters"}.isdisjoint(one) for one in functions)
+
+
+def are_written_in(text: str, tools: Sequence[Json]) -> bool:
+    """Tell whether a text, such as a system message, spells these tools out already."""
+    names = (re.escape(str(tool["function"]["name"])) for tool in tools)
+    return all(re.search(rf"""["']name["']\s*:\s*["']{name}["']""", text) for name in names)
 
 
 def calls_in(cell: Cell, tools: Sequence[Json]) -> list[Json]:

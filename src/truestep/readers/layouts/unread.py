@@ -8,7 +8,7 @@ from truestep.readers.formats import names
 from truestep.readers.formats.cells import text_of
 from truestep.readers.layouts.chat_columns import RESPONSES, holds_conversations, preference_columns
 from truestep.readers.layouts.columns import provenance_columns, unused_sentences
-from truestep.readers.layouts.messages import SYSTEM, THINKING, TOOLS
+from truestep.readers.layouts.messages import SYSTEM, THINKING, TOOLS, plays
 from truestep.readers.layouts.survey import Survey
 
 _SAMPLE = 200
@@ -26,7 +26,7 @@ def unread_sentences(survey: Survey, schema: Schema) -> list[str]:
         name
         for name in unused_sentences(survey, schema)
         if name not in aside
-        and survey[name].key not in (*_READ_OR_WRITTEN, *answers)
+        and not plays(name, (*_READ_OR_WRITTEN, *answers))
         and _stem(survey[name].key) != label
         and _says_more(survey, name, schema)
     ]

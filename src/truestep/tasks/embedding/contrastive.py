@@ -18,7 +18,7 @@ from truestep.core.devices import upload
 from truestep.core.examples import Example
 from truestep.core.forward import Outputs, Request
 from truestep.tasks.embedding.pooling import Pooling
-from truestep.tasks.embedding.retrieval import Embedded, Pair, query_blocks
+from truestep.tasks.embedding.retrieval import Embedded, Pair, query_blocks, similarities
 
 Gathered = tuple[list[tuple[int, Pair]], Tensor]  # A micro-batch's rows, and a vector for each of their sequences.
 
@@ -43,7 +43,8 @@ class CachedGradients:
         vectors = torch.cat([batch[row].vectors for row in rows])
         # Divided by the temperature, a similarity's rounding in half precision would be a visible error.
         with torch.autocast(vectors.device.type, enabled=False):
-            losses, gradients = _losses_and_gradients([batch[row] for row in rows], vectors, temperature)
+            ordered, kind = [batch[row] for row in rows], pooling.encoding.similarity
+            losses, gradients = _losses_and_gradients(ordered, vectors, kind, temperature)
         by_row = gradients.split([len(batch[row].vectors) for row in rows])
         return cls(pooling, dict(zip(rows, losses, strict=True)), dict(zip(rows, by_row, strict=True)))
 
@@ -63,7 +64,9 @@ class CachedGradients:
         return {"loss": batch["losses"].sum() + ((vectors - vectors.detach()) * batch["gradients"]).sum()}
 
 
-def _losses_and_gradients(batch: Sequence[Embedded], vectors: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _losses_and_gradients(
+    batch: Sequence[Embedded], vectors: Tensor, kind: str, temperature: float
+) -> tuple[Tensor, Tensor]:
     pairs, device = [row.pair for row in batch], vectors.device
     counts = np.array([len(pair.passages) for pair in pairs])
     targets = np.cumsum(counts) - counts  # A row's first passage is its positive.
@@ -74,13 +77,17 @@ def _losses_and_gradients(batch: Sequence[Embedded], vectors: Tensor, temperatur
 
     losses, gradients = [], torch.zeros_like(vectors)
     for block, excluded in query_blocks(pairs, [text for pair in pairs for text in pair.passages], targets):
-        logits = (queries[block] @ passages.T / temperature).masked_fill_(upload(excluded, device), -torch.inf)
+        with torch.enable_grad():
+            sides = queries[block].detach().requires_grad_(), passages.detach().requires_grad_()
+            alike = similarities(*sides, kind)
+        logits = (alike.detach() / temperature).masked_fill_(upload(excluded, device), -torch.inf)
         own = torch.arange(len(logits), device=device), torch.as_tensor(targets[block], device=device)
         losses.append(logits.logsumexp(1) - logits[own])
         # The cross-entropy's gradient with respect to the logits: the softmax, less one at the target.
         slopes = logits.softmax(1)
         slopes[own] = 0
         slopes[own] = -slopes.sum(1)  # Equal to that, and not lost to rounding where the softmax is nearly one.
-        gradients[query_rows[block]] = slopes @ passages / temperature
-        gradients.index_add_(0, passage_rows, slopes.T @ queries[block] / temperature)
+        of_queries, of_passages = torch.autograd.grad(alike, sides, slopes)
+        gradients[query_rows[block]] = of_queries / temperature
+        gradients.index_add_(0, passage_rows, of_passages / temperature)
     return torch.cat(losses), gradients

@@ -1,4 +1,4 @@
-"""From a text to the tokens whose states are pooled, and from those states to a unit vector."""
+"""From a text to the tokens whose states are pooled, and from those states to a vector."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import tee
@@ -35,22 +35,29 @@ class Pooling:
         counts, positions = np.array([len(read) for read in reads]), np.concatenate(reads, dtype=np.float32)
         return {"counts": counts, "owners": np.repeat(np.arange(len(reads)), counts), "positions": positions}
 
-    def pool(self, states: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        """A vector for each sequence. As its length becomes 1, a sum does for a mean."""
+    def pool(self, states: Tensor, batch: Mapping[str, Tensor], to_compare: bool = True) -> Tensor:
+        """Make a vector for each sequence. Those `to_compare` by cosines have unit length, whatever the model's own."""
         from torch.nn.functional import normalize
 
         empty, owners = states.new_zeros(len(batch["counts"]), states.shape[1]), batch["owners"]
-        if self.encoding.pooling == "max":
-            owners = owners[:, None].expand_as(states)
-            return normalize(empty.scatter_reduce(0, owners, states, "amax", include_self=False))
-        if self.encoding.pooling == "weightedmean":
-            states = states * (batch["positions"][:, None] + 1)
-        return normalize(empty.index_add(0, owners, states))
+        mode, sizes = self.encoding.pooling, batch["counts"][:, None]
+        if mode == "max":
+            pooled = empty.scatter_reduce(0, owners[:, None].expand_as(states), states, "amax", include_self=False)
+        elif mode == "weightedmean":
+            weights = batch["positions"][:, None] + 1
+            pooled = empty.index_add(0, owners, states * weights)
+            sizes = weights.new_zeros(sizes.shape).index_add(0, owners, weights)
+        else:
+            pooled = empty.index_add(0, owners, states)
+        if self.encoding.normalize or (to_compare and self.encoding.similarity == "cosine"):
+            return normalize(pooled)
+        return pooled / sizes.clamp(min=1) ** {"max": 0, "mean_sqrt_len_tokens": 0.5}.get(mode, 1)
 
     def vectors(self, states: Tensor, examples: Sequence[Example]) -> Tensor:
         from truestep.core.devices import upload
 
-        return self.pool(states, {name: upload(array, states.device) for name, array in self.collate(examples).items()})
+        batch = {name: upload(array, states.device) for name, array in self.collate(examples).items()}
+        return self.pool(states, batch, examples[0].target is not None)
 
     def _prompted(self, text: str, role: Role) -> tuple[str]:
         text = self.encoding.prompt(role) + text

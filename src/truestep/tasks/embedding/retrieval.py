@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.tasks.embedding.sentence_files import Encoding
+from truestep.tasks.hints import Tensor
+
 _SIMILARITIES_AT_ONCE = 2**22  # So that memory does not grow with the square of the rows.
 
 
@@ -21,7 +24,7 @@ class Pair:
 
 
 class Embedded(NamedTuple):
-    """A row with a unit vector for its query, and for each of its `passages`."""
+    """A row with a vector for its query, and for each of its `passages`."""
 
     pair: Pair
     vectors: Any
@@ -62,8 +65,22 @@ def query_blocks(
         yield rows, excluded
 
 
-def rank(rows: Sequence[Embedded], temperature: float) -> Ranking:
-    """Each query searches all distinct passages of these rows. A tie counts against it."""
+def similarities(queries: Tensor, passages: Tensor, kind: str) -> Tensor:
+    """Compare each query with each passage. For cosines, they have unit length already."""
+    import torch
+
+    if kind in ("cosine", "dot"):
+        return queries @ passages.T
+    return -torch.cdist(queries, passages, 1 if kind == "manhattan" else 2, "donot_use_mm_for_euclid_dist")
+
+
+def rank(rows: Sequence[Embedded], encoding: Encoding) -> Ranking:
+    """Let each query search all distinct passages of these rows. A tie counts against it.
+
+    The loss is at the model's usual temperature, so that all runs, and `evaluate`, can be compared.
+    """
+    from torch import from_numpy
+
     corpus = {text: vector for pair, vectors in rows for text, vector in zip(pair.passages, vectors[1:], strict=True)}
     pairs, texts = [row.pair for row in rows], list(corpus)
     places = {text: place for place, text in enumerate(texts)}
@@ -72,9 +89,10 @@ def rank(rows: Sequence[Embedded], temperature: float) -> Ranking:
     ranks, losses, firsts = [], [], []
     with np.errstate(invalid="ignore"):  # Vectors that are not finite show in the loss.
         for block, excluded in query_blocks(pairs, texts, targets):
-            logits = np.where(excluded, -np.inf, queries[block] @ passages.T) / temperature
+            alike = similarities(from_numpy(queries[block]), from_numpy(passages), encoding.similarity).numpy()
+            logits = np.where(excluded, -np.inf, alike) / encoding.temperature
             own = np.take_along_axis(logits, targets[block, None], axis=1)
             ranks.append(len(texts) - (logits < own).sum(1))
-            losses.append(np.log(np.exp(logits - own, dtype=np.float64).sum(1)))
+            losses.append(np.logaddexp.reduce((logits - own).astype(np.float64), 1))
             firsts += [texts[place] for place in logits.argmax(1)]
     return Ranking(np.concatenate(ranks), np.concatenate(losses), firsts)

@@ -23,6 +23,7 @@ _PLAIN_TEXT = {
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
     "module_output_name": "token_embeddings",
 }
+_SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 _UNFOLLOWED = ("query_length", "document_length", "query_expansion", "processing_kwargs", "truncate_dim")
 
 
@@ -34,6 +35,13 @@ class Encoding(NamedTuple):
     default_prompt_name: str | None = None
     include_prompt: bool = True  # In the pooling.
     lower_case: bool = False
+    similarity: str = "cosine"  # Or dot, euclidean or manhattan.
+    normalize: bool = True  # Whether the model's vectors have unit length.
+
+    @property
+    def temperature(self) -> float:
+        """The usual one. Cosines lie within 1, and so need a low one."""
+        return 0.05 if self.similarity == "cosine" else 1.0
 
     def prompt(self, role: str | None) -> str:
         """For a query or a document, as `encode_query` and `encode_document` choose it. Else as `encode` does."""
@@ -53,7 +61,7 @@ def _kinds(modules: list[dict[str, Any]]) -> list[str]:
 
 def read_encoding(pretrained: Pretrained) -> tuple[Encoding, int | None] | None:
     """With the length that the model reads. None if it has no such files."""
-    if (modules := pretrained.read_json(MODULES)) is None:
+    if (modules := pretrained.read_json(MODULES, matters=True)) is None:
         return None
     try:
         return _read(pretrained, modules)
@@ -71,7 +79,7 @@ def _read(pretrained: Pretrained, modules: list[dict[str, Any]]) -> tuple[Encodi
     pooling_file = f"{modules[1]['path']}/config.json"
     if (pooling := pretrained.read_json(pooling_file)) is None:
         raise InputError(f"{pretrained.name} names {pooling_file} in its {MODULES}, and that file cannot be had.")
-    transformer, model = (pretrained.read_json(name) or {} for name in (_TRANSFORMER, _MODEL))
+    transformer, model = (pretrained.read_json(name, matters=True) or {} for name in (_TRANSFORMER, _MODEL))
     if unfollowed := [key for key in _UNFOLLOWED if transformer.get(key) or model.get(key)]:
         raise refuse(f"sets {unfollowed[0]}")
     if "message" in transformer.get("modality_config", ()):
@@ -83,14 +91,17 @@ def _read(pretrained: Pretrained, modules: list[dict[str, Any]]) -> tuple[Encodi
     prompts = dict(model.get("prompts") or {})
     if "document" not in prompts and (older := prompts.get("passage") or prompts.get("corpus")):
         prompts["document"] = older
+    if (similarity := (model.get("similarity_fn_name") or "cosine").removesuffix("_product")) not in _SIMILARITIES:
+        raise refuse(f"compares its vectors by {similarity}")
     encoding = Encoding(mode, prompts, model.get("default_prompt_name"), pooling.get("include_prompt", True))
     encoding = encoding._replace(lower_case=transformer.get("do_lower_case", False))
+    encoding = encoding._replace(similarity=similarity, normalize="Normalize" in kinds)
     return encoding, transformer.get("max_seq_length")
 
 
 def write_encoding(encoding: Encoding, folder: Path, width: int, max_length: int | None, *, has_template: bool) -> None:
     """Under the library's older names, which its releases all read. Keys that only later ones know appear if needed."""
-    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if encoding.normalize else {})
     modes = [*list(_POOLING_KEYS)[:4], encoding.pooling]
     files = {
         MODULES: [
@@ -103,7 +114,7 @@ def write_encoding(encoding: Encoding, folder: Path, width: int, max_length: int
         _MODEL: {
             "prompts": encoding.prompts,
             "default_prompt_name": encoding.default_prompt_name,
-            "similarity_fn_name": "cosine",
+            "similarity_fn_name": encoding.similarity,
         },
         "1_Pooling/config.json": {"word_embedding_dimension": width}
         | {_POOLING_KEYS[mode]: mode == encoding.pooling for mode in modes}

@@ -33,8 +33,6 @@ from truestep.tasks.scores.metrics import worst
 from truestep.tasks.settings import MethodSettings
 from truestep.tasks.task import Missing, Task
 
-TEMPERATURE = 0.05
-
 
 class Pooled(Part):
     @cached_property
@@ -48,12 +46,14 @@ class SearchEncoder(Encoder, Pooled):
         if train:
             prompts = (f", {quote(text)} before a {role}" for role in ROLES if (text := encoding.prompt(role)))
             source = "as the model's files say" if has_pooling(pretrained) else f"since the model has no {MODULES}"
-            say(f"Pooling: {encoding.pooling}{''.join(prompts)}, {source}.")
+            how = "" if encoding.similarity == "cosine" else f", compared by {encoding.similarity}"
+            say(f"Pooling: {encoding.pooling}{''.join(prompts)}{how}, {source}.")
         length = pretrained.max_length(max_length)
         if max_length is None and has_pooling(pretrained):  # As sentence-transformers reads it.
             length = min(length, own_length or pretrained.tokenizer.model_max_length)
         width = pretrained.config.get_text_config().hidden_size
-        return replace(self.schema, max_length=length, options={"encoding": encoding._asdict(), "width": width})
+        options = {"encoding": encoding._asdict(), "width": width}
+        return replace(self.schema, max_length=length, options=self.schema.options | options)
 
     def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
         """Put the query's sequence first. A record that is only to be embedded has its role for its details."""
@@ -82,7 +82,7 @@ class SearchLoss(Loss, Pooled):
         super().for_training(settings, targets)
         if getattr(settings, "batch_size", None) == 1 and all(len(pair.passages) == 1 for pair in targets):
             raise InputError("with --batch-size 1 and no negatives, a query has nothing to tell apart. Raise it.")
-        temperature = getattr(settings, "similarity_temperature", TEMPERATURE)
+        temperature = getattr(settings, "similarity_temperature", self.pooling.encoding.temperature)
         return InBatchNegatives(temperature).given(self.schema, self.tokenizer)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class InBatchNegatives(SearchLoss):
         return CachedGradients.of(self.pooling, gathered, self.temperature)
 
 
-class RankScorer(Scorer):
+class RankScorer(Scorer, Pooled):
     names = ("mrr", "recall_at_1", "recall_at_10")
 
     def examples(self, examples: Sequence[Example]) -> Sequence[Example]:
@@ -130,15 +130,14 @@ class RankScorer(Scorer):
         return Embedded(target, scores)
 
     def metrics(self, outcomes: Sequence[Embedded], loss: float) -> dict[str, float]:
-        """Score at the usual temperature, so that all runs, and `evaluate`, can be compared."""
-        return rank(outcomes, TEMPERATURE).metrics()
+        return rank(outcomes, self.pooling.encoding).metrics()
 
     def resampler(self, outcomes: Sequence[Embedded]) -> Resampler:
         """Draw the queries anew, and keep the passages."""
-        return rank(outcomes, TEMPERATURE).metrics
+        return rank(outcomes, self.pooling.encoding).metrics
 
     def analysis(self, outcomes: Sequence[Embedded]) -> dict[str, Any]:
-        ranks, _, firsts = rank(outcomes, TEMPERATURE)
+        ranks, _, firsts = rank(outcomes, self.pooling.encoding)
         expected = {row: quote(outcomes[row].pair.positive, 200) for row in worst(ranks, ranks > 1)}
         mistakes = [
             {"row": row, "expected": f"rank {ranks[row]:,}: {text}", "predicted": quote(firsts[row], 200)}
@@ -173,7 +172,7 @@ TASK = Task(
     predictor=VectorPredictor(),
     stock=SearchStock(),
     schedule=Schedule(large={"epochs": 3.0, "batch_size": 64, "lr": 2e-5}),
-    defaults={"similarity_temperature": TEMPERATURE},
+    defaults={"similarity_temperature": lambda schema: Encoding(**schema.options["encoding"]).temperature},
     usage=Usage(
         "sentence-similarity",
         library="sentence-transformers",

@@ -2,12 +2,14 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import regex
 from numpy.lib.stride_tricks import sliding_window_view
 
 from truestep.core.examples import Integers
@@ -15,9 +17,11 @@ from truestep.data.tokens.passages import Window
 from truestep.readers.layouts.squad import Answer
 from truestep.tasks.parts.loss import Scores
 from truestep.tasks.scores.metrics import softmax
+from truestep.tasks.scores.words import spaced
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
+_OTHER_SCRIPT = regex.compile(r"(?!\p{Latin})\p{L}|[\u3000-\u303f\uff01-\uff65]")
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,10 @@ def _probability(logits: Scores, start: int, end: int) -> float:
 
 
 def _words(text: str) -> list[str]:
-    return _ARTICLES.sub(" ", text.lower().translate(_PUNCTUATION)).split()
+    text = unicodedata.normalize("NFC", text).lower().translate(_PUNCTUATION)
+    if _OTHER_SCRIPT.search(text):  # It has punctuation of its own. For Latin letters, SQuAD's rule stays as it is.
+        text = regex.sub(r"\p{P}", "", text)
+    return _ARTICLES.sub(" ", spaced(text)).split()
 
 
 def squad_scores(predicted: str, answers: Sequence[str]) -> tuple[bool, float]:

@@ -50,11 +50,9 @@ class PassageEncoder(Encoder):
     def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
         assert self.schema.max_length is not None
         windowed = in_windows((record.texts for record in records), self.tokenizer, self.schema.max_length)
-        offsets: dict[str, Any] = {}  # Once for each passage, which may have many questions.
         cut = divided = unanswerable = 0
         for row, (record, own) in enumerate(zip(records, windowed, strict=True)):
-            passage = record.texts[1]
-            question = Question(passage, record.target, own.windows, offsets.setdefault(passage, own.offsets))
+            question = Question(record.texts[1], record.target, own.windows, own.offsets)
             divided += bool(record.target) and not any(question.positions())
             unanswerable += record.target == ()
             cut += own.is_cut
