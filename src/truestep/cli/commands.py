@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from truestep.cli import summary
 from truestep.cli.flags import Parser
+from truestep.core.errors import InputError
 from truestep.core.messages import is_main_process, plural
 from truestep.core.settings import Settings
 from truestep.jobs.launch import launch
 from truestep.jobs.settings import JOBS
 from truestep.models.settings import GenerationSettings, ModelSettings
 from truestep.runs.files import to_json
-from truestep.serving.settings import BenchSettings, LengthSettings
+from truestep.serving.settings import BenchSettings, LengthSettings, ScoringSettings
 from truestep.tasks.table import TaskColumns
 
 Given = dict[str, Any]
@@ -54,8 +55,13 @@ def _run_job(job: str, /, config: str | None, **given: Any) -> None:
         print(summary.of_run(result))
 
 
-def _evaluate(as_json: bool, **given: Any) -> None:
-    scores = _call("serving.evaluate:evaluate", **given)
+def _evaluate(as_json: bool, scoring: ScoringSettings, mistakes: str | None, **given: Any) -> None:
+    if scoring.reward and mistakes:
+        raise InputError("--mistakes has no effect with --reward, which judges answers and no labels.")
+    if scoring.reward:
+        scores = _call("serving.rewarded:evaluate_rewards", settings=scoring, **given)
+    else:
+        scores = _call("serving.evaluate:evaluate", generation=scoring.generation, mistakes=mistakes, **given)
     print(to_json(scores) if as_json else summary.of_evaluation(scores))
 
 
@@ -78,7 +84,6 @@ _JSON = _argument("--json", "Print the result as JSON.", action="store_true", de
 _PICKLE = _argument("--allow-pickle", ModelSettings.rules("allow_pickle").help, action="store_true", dest=PICKLE_FLAG)
 _DEVICE = _argument("--device", "cpu, cuda, cuda:N or mps. [auto]", default="auto")
 _ON_ROWS = [_MODEL, _argument("file", "The rows to run it on.", "FILE"), _DEVICE, _PICKLE]
-_ROW_GROUPS: dict[str, type[Settings]] = {"columns": TaskColumns, "generation": GenerationSettings}
 
 _DEMO = [
     _argument("--out", "The run folder. [runs/demo]", "DIR"),
@@ -138,14 +143,14 @@ COMMANDS = {
         "MODEL FILE [options]",
         _evaluate,
         [*_ON_ROWS, *_EVALUATE, _JSON],
-        _ROW_GROUPS | {"lengths": LengthSettings},
+        {"columns": TaskColumns, "scoring": ScoringSettings, "lengths": LengthSettings},
     ),
     "predict": Command(
         "Write a model's answer for each row.",
         "MODEL FILE --out FILE [options]",
         _predict,
         _ON_ROWS + _PREDICT,
-        _ROW_GROUPS,
+        {"columns": TaskColumns, "generation": GenerationSettings},
     ),
     "inspect": Command(
         "Show how a file is read.",

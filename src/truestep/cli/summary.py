@@ -45,6 +45,9 @@ def of_evaluation(scores: Mapping[str, Any]) -> str:
     if scores.get("truncated"):
         title += f"; {scores['truncated']:,} cut at --max-length"
     lines += [title, *_metrics(scores)]
+    if other := scores.get("against"):
+        lines += ["", str(other["model"]), *_metrics(other), "", "The first less that one, prompt by prompt"]
+        lines += _metrics(other["difference"])
     if baseline := scores.get("baseline"):
         lines += ["", f"Always answering {baseline['label']!r} would give an accuracy of {baseline['accuracy']:.4f}."]
     if classes := scores.get("classes"):

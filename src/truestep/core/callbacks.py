@@ -19,6 +19,7 @@ class StepResult:
     seconds: float
     skipped: bool
     loss_scale: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # Of sampled answers: their rewards, length and so on.
 
     def record(self) -> dict[str, Any]:
         """This update's line of metrics.jsonl."""
@@ -28,7 +29,7 @@ class StepResult:
             line |= {f"loss_{name}": value for name, value in self.losses.items()}
         if self.loss_scale is not None:
             line["loss_scale"] = self.loss_scale
-        return line
+        return line | {name: value for name, value in self.metrics.items() if name not in line}
 
 
 @dataclass

@@ -21,6 +21,14 @@ class OutOfMemory(RunError):
     """An update that does not fit in any way. The weights are still those of the update before."""
 
 
+class SharedError(RunError):
+    """A fault in the user's code between two updates. Every process raises it, so a checkpoint can still be saved."""
+
+    def __init__(self, message: str, digest: str | None = None) -> None:
+        super().__init__(message)
+        self.digest = digest  # The name of that code's digest, which may then change before a resume.
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra installs it."""
     try:

@@ -41,6 +41,8 @@ class Outputs(NamedTuple):
     states: Tensor = None  # type: ignore[assignment]
     # Of a mixture of experts, for the first pass: its routers' logits, [layers, tokens, experts].
     routing: Tensor = None  # type: ignore[assignment]
+    # In place of logits, for a loss that computes them in chunks itself: `HeadRows`.
+    head: Any = None
 
 
 class Forward(Protocol):

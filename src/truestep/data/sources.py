@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from truestep.core.callbacks import StepResult
 from truestep.core.examples import Example, Examples
 from truestep.data.plan import BatchPlan, balanced_shares
 
@@ -28,6 +29,10 @@ class BatchSource(Protocol):
 
     def batches(self, steps: range, model: CurrentModel) -> Iterator[Any]:
         """Yield this replica's share of the batch of each of these steps, which count from 0."""
+
+    def described(self, update: StepResult) -> StepResult:
+        """Add to an update's result what the source knows of its latest batch."""
+        return update
 
     def state_dict(self) -> dict[str, Any]:
         """Return, as JSON can hold it, what a resumed run needs to go on after the batches so far."""

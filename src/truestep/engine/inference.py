@@ -34,7 +34,9 @@ class Inference:
         ):
             yield
 
-    def map(self, split: Callable[[Limit], list[Any]], run: Callable[[Any], Result], filler: Any) -> list[Result]:
+    def map(
+        self, split: Callable[[Limit], list[Any]], run: Callable[[Any], Result], filler: Any, what: str = "evaluation"
+    ) -> list[Result]:
         """Call `run` on each micro-batch that `split` gives. After a lack of memory, go on in smaller ones."""
         while True:
             limit = self.updater.splitter.limit
@@ -48,9 +50,9 @@ class Inference:
                 if not is_out_of_memory(error):
                     raise
             if self.updater.executor.drop_graphs():
-                warn("out of memory in evaluation; running it again without CUDA graphs.")
+                warn(f"out of memory in {what}; running it again without CUDA graphs.")
                 continue
-            if self.strategy.lockstep or len(micro_batches) in (0, len(split(Limit(1)))):
-                raise RunError("out of memory in evaluation. Give a smaller --micro-batch-size or --max-length.")
+            if self.strategy.lockstep or len(micro_batches) in (0, len(split(Limit(1, share=0)))):
+                raise RunError(f"out of memory in {what}. Give a smaller --micro-batch-size or --max-length.")
             self._share = limit.share / 2
-            warn("out of memory in evaluation; running it again in smaller micro-batches.")
+            warn(f"out of memory in {what}; running it again in smaller micro-batches.")

@@ -33,7 +33,9 @@ def choose_defaults(given: FinetuneSettings, prepared: Prepared) -> dict[str, An
     fixed = Given(given.epochs, given.steps, given.batch_size, given.lora_rank)
     schedule = task.schedule.choose(fixed, len(prepared.data.train), config)
     own = {name: value(task.schema) if callable(value) else value for name, value in task.defaults.items()}
-    found = {**_head(given, prepared), **schedule, **own, "select": _selection(given, prepared)}
+    found = {**_head(given, prepared), **schedule, "select": _selection(given, prepared), **own}
+    if not prepared.data.evals:
+        found.pop("eval_every", None)
     if given.steps is not None:
         del found["epochs"]
     recorded = recorded_in(given.folder(task.name)) if given.resume else {}

@@ -10,11 +10,13 @@ from truestep.jobs.fit import plan_run
 from truestep.jobs.head import score_head, start_head
 from truestep.jobs.job import Job, open_job
 from truestep.jobs.prepared import Prepared, prepare
+from truestep.jobs.sampled import plan_sampled
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.dropout import rates
 from truestep.parallel.join import join
 from truestep.serving.reference import describe_reference
 from truestep.tasks.settings import TaskSettings
+from truestep.tasks.table import sampling_task
 from truestep.training.result import RunResult
 from truestep.training.run import run
 from truestep.training.spec import RunSpec
@@ -25,6 +27,8 @@ def finetune(given: FinetuneSettings, callbacks: Sequence[Callback] = ()) -> Run
 
 
 def plan_finetune(given: FinetuneSettings) -> RunSpec:
+    if (task := sampling_task(given)) is not None:
+        return plan_sampled(given.replace(task=task), plan_prepared)
     return plan_prepared(job := open_job(given), prepare(job))
 
 

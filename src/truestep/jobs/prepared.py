@@ -20,6 +20,7 @@ from truestep.models.loading import Loaded, Pretrained
 from truestep.parallel.join import join
 from truestep.serving.generated import with_text_scores
 from truestep.tasks.parts.encoder import refuse_idle
+from truestep.tasks.sampled.answers import Taught
 from truestep.tasks.scores.texts import scoring_libraries
 from truestep.tasks.table import readers, task_for, task_named, trained_for
 from truestep.tasks.task import Task
@@ -134,7 +135,7 @@ def _fitted(job: RowJob, splits: Splits) -> Schema:
     task = task_for(replace(splits.schema, windows=given.windows, max_target_length=given.max_target_length))
     refuse_idle(task.encoder, task.name, vars(given))
     assert task.encoder
-    if length is None and given.teacher and task.divergence:
+    if length is None and given.teacher and (task.divergence or isinstance(task.objective, Taught)):
         length = min(pretrained.max_length(None), Pretrained(given.teacher).max_length(None))
     return job.migration.schema(task.encoder.fitted(pretrained, length, splits.train), pretrained.tokenizer)
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from truestep.core.errors import InputError
-from truestep.core.settings import Settings, setting
+from truestep.core.settings import Settings, flag, setting
 from truestep.data.corpus.settings import CorpusSettings
 from truestep.data.settings import DataSettings, FoldSettings
 from truestep.jobs.saved_settings import merged
 from truestep.lowrank.settings import CompressionSettings
 from truestep.models.settings import LoraSettings, ModelSettings, StorageSettings
-from truestep.tasks.settings import TaskSettings
-from truestep.tasks.table import TaskColumns
+from truestep.tasks.settings import RewardSettings, TaskSettings
+from truestep.tasks.table import TaskColumns, sampling_task
 from truestep.training.settings import TaskRunSettings
 
 
@@ -63,7 +63,28 @@ class HeadSettings(Settings, title="model"):
     )
 
 
-class FinetuneSettings(TaskSettings, HeadSettings, FoldSettings, TaskColumns, DataSettings, JobSettings):
+class SamplingSettings(RewardSettings, title="methods"):
+    on_policy: bool = setting(False, "Follow the teacher on answers that the model samples itself.", needs=("teacher",))
+
+    def check(self) -> None:
+        given: Any = self
+        if not sampling_task(given):
+            return
+        reasons = dict.fromkeys(("teacher_weight", "teacher_temperature", "teacher_hidden_weight"), "it has no labels")
+        reasons |= {"dropout": "the model that trains has to be the one that sampled"} if given.dropout else {}
+        reasons |= {"folds": "each fold would sample all over again", "method": "it has no labels"}
+        reasons |= {"teacher": "the rewards judge its answers"} if self.reward else {}
+        reasons |= dict.fromkeys(("pipeline_stages", "tensor_parallel"), "that cannot sample. Use --strategy fsdp")
+        reasons |= {"strategy": "DeepSpeed cannot sample. Use --strategy fsdp"} if given.strategy == "deepspeed" else {}
+        for name in (name for name in given.changed() if name in reasons):
+            raise InputError(f"a run on sampled answers cannot have {flag(name)}: {reasons[name]}.")
+        if self.reward and given.samples == 1:
+            raise InputError("--samples must be 2 or more, since an answer is judged against its prompt's others.")
+
+
+class FinetuneSettings(
+    SamplingSettings, TaskSettings, HeadSettings, FoldSettings, TaskColumns, DataSettings, JobSettings
+):
     job = "finetune"
 
     epochs: float | None = setting(
@@ -109,6 +130,9 @@ class CompressSettings(CompressionSettings, TaskColumns, DataSettings, JobSettin
         at_least=0,
         needs=("teacher_weight",),
     )
+
+    def check(self) -> None:
+        sampling_task(self)
 
     @property
     def conversion(self) -> str | None:

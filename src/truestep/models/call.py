@@ -20,6 +20,7 @@ class Call:
     inputs: Any  # What the runner's `inputs` made.
     states: Tensor | None = None  # The last block's input, if it is wanted.
     loss: Tensor | None = None  # The chunked vocabulary loss: summed, or at each position read.
+    head: Any = None  # What the head has been given, if that is wanted.
     on_rows_read: bool = False  # Whether the hidden states have been cut to the rows that the loss reads.
     uses: dict[str, int] = field(default_factory=dict)  # How often each block and dropout module has run.
 

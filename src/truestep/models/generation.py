@@ -1,9 +1,9 @@
-"""Text through transformers' `generate`: greedy, by beams or sampled. A prompt gets the same answer in any batch."""
+"""Text from a saved model: through the sampler, or transformers' `generate` for beams and encoder-decoders."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from itertools import dropwhile
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import count, dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,19 +14,22 @@ from transformers import (
     GenerationConfig,
     LogitsProcessor,
     LogitsProcessorList,
-    TemperatureLogitsWarper,
-    TopPLogitsWarper,
 )
 
+from truestep.core.errors import InputError
 from truestep.core.keys import seed_from
 from truestep.core.patching import assigned
 from truestep.data.tokens.languages import Languages
 from truestep.models.architectures import is_encoder_decoder
+from truestep.models.sampling.choice import choose
+from truestep.models.sampling.lean import without_routing
+from truestep.models.sampling.sampler import Decoding, Draw, Sample, Sampler
 from truestep.models.saving import quietly
 from truestep.models.settings import GenerationSettings
 
 MAX_NEW_TOKENS = 512
 _BATCH_SIZE = 16
+_NOT_FINITE = "the model gives outputs that are not finite, so it has no answers. Train it with a lower --lr."
 
 Prompts = Mapping[int, Sequence[int]]  # Tokens by the row's number, which keys its samples.
 
@@ -51,32 +54,69 @@ def usual_limit(model: Any) -> int:
     return own.max_new_tokens or (own.max_length or MAX_NEW_TOKENS + 1) - 1
 
 
+def decoding_for(
+    model: Any, tokenizer: Any, end_of_turn: str, max_new_tokens: int, limit: int | None = None
+) -> Decoding:
+    """Say when an answer ends. The model's own sampling settings and penalties would change it unasked."""
+
+    def has_ended(ids: list[int]) -> bool:
+        return end_of_turn in tokenizer.decode(ids[-len(end_of_turn.encode()) - 1 :])
+
+    limit, stops = limit or _length_of(model) or tokenizer.model_max_length, stop_tokens(model, tokenizer, end_of_turn)
+    # Where a token ends the turn, its spelling is text like any other.
+    by_text = None if end_of_turn in tokenizer.get_added_vocab() else has_ended
+    return Decoding(max_new_tokens, min(limit, 2**62), stops, has_ended=by_text)
+
+
+def answer_text(ids: Sequence[int], tokenizer: Any, decoding: Decoding, end_of_turn: str, **options: bool) -> str:
+    """Decode an answer without what ends it."""
+    text = tokenizer.decode(_until(decoding.stops, list(ids))[0], **options)
+    return text.partition(end_of_turn)[0] if decoding.has_ended else text
+
+
 def generate(
-    model: Any, tokenizer: Any, prompts: Prompts, end_of_turn: str, settings: GenerationSettings
+    sampler: Sampler, tokenizer: Any, prompts: Prompts, end_of_turn: str, settings: GenerationSettings
 ) -> dict[int, Answer]:
-    """A causal model's continuation of each prompt, up to the end of its turn."""
-    limit, most = _length_of(model) or tokenizer.model_max_length, settings.max_new_tokens or usual_limit(model)
-    stops = stop_tokens(model, tokenizer, end_of_turn)
-    answers = {row: Answer("", False) for row, prompt in prompts.items() if len(prompt) >= limit}
-    # Near the model's limit, a long prompt would take room from the short ones beside it.
-    alone = [{row: prompt} for row, prompt in prompts.items() if limit - most < len(prompt) < limit]
-    for batch in [*alone, *_batches({row: prompt for row, prompt in prompts.items() if len(prompt) <= limit - most})]:
-        longest = max(map(len, batch.values()))
-        # Not from the model's own, whose sampling settings and penalties would change the answers unasked.
-        config = GenerationConfig(
-            max_new_tokens=min(most, limit - longest),
-            num_beams=settings.beams or 1,
-            eos_token_id=stops,
-            pad_token_id=stops[0],
-            stop_strings=None if end_of_turn in tokenizer.get_added_vocab() else [end_of_turn],
-        )
-        for row, output in _outputs(model, tokenizer, batch, config, settings, "left"):
-            tokens, has_stopped = _until(stops, output[longest:])
-            text, closing = tokenizer.decode(tokens), ""
-            if config.stop_strings:  # Where a token ends the turn, its spelling is text like any other.
-                text, closing, _ = text.partition(end_of_turn)
-            answers[row] = Answer(text, has_stopped or bool(closing))
+    """Continue each prompt with a causal model, up to the end of its turn."""
+    model = sampler.model
+    decoding = decoding_for(model, tokenizer, end_of_turn, settings.max_new_tokens or usual_limit(model))
+    decoding = decoding._replace(temperature=settings.temperature, top_p=settings.top_p)
+    answers = {row: Answer("", False) for row, prompt in prompts.items() if len(prompt) >= decoding.limit}
+    rows = {_draw(row, prompt, settings): row for row, prompt in prompts.items() if row not in answers}
+    with torch.no_grad(), quietly():
+        if (settings.beams or 1) > 1 and not hasattr(model, "generate"):
+            raise InputError("an ONNX folder cannot search with --beams. Leave it out, or use the model itself.")
+        is_ours = (sampler.uses_cache or not hasattr(model, "generate")) and (settings.beams or 1) == 1
+        longest = max(map(len, prompts.values()), default=0) + decoding.max_new_tokens
+        for group in sampler.groups(list(rows), decoding, sampler.fitting(longest) if is_ours else _BATCH_SIZE):
+            own = {rows[draw]: draw.prompt for draw in group}
+            searched = _by_transformers(model, tokenizer, own, decoding, end_of_turn, settings)
+            for row, sample in zip(own, sampler(group, decoding) if is_ours else searched, strict=True):
+                if math.isnan(sample.entropy):
+                    raise InputError(_NOT_FINITE)
+                answers[row] = Answer(answer_text(sample.ids, tokenizer, decoding, end_of_turn), sample.is_finished)
     return answers
+
+
+def _by_transformers(
+    model: Any, tokenizer: Any, prompts: Prompts, decoding: Decoding, end_of_turn: str, settings: GenerationSettings
+) -> Iterator[Sample]:
+    """Search with beams, or run a model whose cache only its own `generate` can handle."""
+    longest, stops = max(map(len, prompts.values())), list(decoding.stops)
+    config = GenerationConfig(
+        max_new_tokens=min(decoding.max_new_tokens, decoding.limit - longest),
+        num_beams=settings.beams or 1,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        stop_strings=[end_of_turn] if decoding.has_ended else None,
+    )
+    for _, output in _outputs(model, tokenizer, prompts, config, settings, "left"):
+        tokens, has_stopped = _until(stops, output[longest:])
+        yield Sample(tokens, has_stopped or bool(decoding.has_ended and decoding.has_ended(tokens)))
+
+
+def _draw(row: int, prompt: Sequence[int], settings: GenerationSettings) -> Draw:
+    return Draw(tuple(prompt), seed_from(settings.seed, "sample", row, str(list(prompt))))
 
 
 def teach_to_stop(model: Any, tokenizer: Any, end: int) -> None:
@@ -127,21 +167,20 @@ def transduce(
     return answers
 
 
-class _Sampler(LogitsProcessor):
-    """Adds Gumbel noise, after which the highest score is a sample. Each row has a generator of its own."""
+class _Chooser(LogitsProcessor):
+    """Refuses logits that are not finite and, at a temperature, leaves only the token that the sampler would choose."""
 
     def __init__(self, prompts: Prompts, settings: GenerationSettings, device: torch.device) -> None:
-        self.warpers = LogitsProcessorList([TemperatureLogitsWarper(settings.temperature)])
-        if settings.top_p < 1:
-            self.warpers.append(TopPLogitsWarper(settings.top_p))
-        seeds = (seed_from(settings.seed, "sample", row, str(list(prompt))) for row, prompt in prompts.items())
-        self.generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+        self.keys = torch.tensor([_draw(row, prompt, settings).key for row, prompt in prompts.items()], device=device)
+        self.settings, self._positions = settings, count()
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        draws = torch.stack([scores.new_empty(scores.shape[1]).exponential_(generator=one) for one in self.generators])
-        # From the highest, so that a temperature near 0 cannot overflow.
-        warped = self.warpers(input_ids, scores - scores.amax(-1, keepdim=True))
-        return warped - draws.clamp(min=torch.finfo(draws.dtype).tiny).log()
+        if not scores.amax(-1).isfinite().all():
+            raise InputError(_NOT_FINITE)
+        if not (temperature := self.settings.temperature):
+            return scores
+        tokens, _ = choose(scores, self.keys, next(self._positions), temperature, self.settings.top_p)
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0)
 
 
 def _outputs(
@@ -150,17 +189,11 @@ def _outputs(
     prompts = [torch.tensor(prompt, device=model.device) for prompt in batch.values()]
     ids = pad_sequence(prompts, True, config.pad_token_id or 0, padding_side)
     real = pad_sequence([torch.ones_like(prompt) for prompt in prompts], True, 0, padding_side)
-    samplers = LogitsProcessorList([_Sampler(batch, settings, model.device)] if settings.temperature else [])
+    samplers = LogitsProcessorList([_Chooser(batch, settings, model.device)])
     # Swapped in, not passed, because the model's own would fill in what this one leaves out.
     with assigned(model, "generation_config", config), without_routing(model), quietly():
         output = model.generate(ids, attention_mask=real, logits_processor=samplers, tokenizer=tokenizer)
     return zip(batch, output.tolist(), strict=True)
-
-
-def without_routing(model: Any) -> AbstractContextManager[Any]:
-    """Turn off a mixture's balance loss, which fails on the one token that a step of generation has."""
-    config = model.config.get_text_config()
-    return assigned(config, "output_router_logits", False) if hasattr(config, "output_router_logits") else nullcontext()
 
 
 def _batches(prompts: Prompts) -> Iterator[Prompts]:
@@ -170,7 +203,7 @@ def _batches(prompts: Prompts) -> Iterator[Prompts]:
         yield {row: prompts[row] for row in rows[start : start + _BATCH_SIZE]}
 
 
-def _until(stops: Sequence[int], tokens: list[int]) -> tuple[list[int], bool]:
+def _until(stops: Collection[int], tokens: list[int]) -> tuple[list[int], bool]:
     """The tokens before the first stop, and whether there is one."""
     end = next((at for at, token in enumerate(tokens) if token in stops), len(tokens))
     return tokens[:end], end < len(tokens)

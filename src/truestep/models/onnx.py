@@ -50,22 +50,6 @@ class OnnxModel(nn.Module):
         feed = {port.name: inputs.get(port.name, blank).numpy() for port in self.session.get_inputs()}
         return SequenceClassifierOutput(logits=torch.from_numpy(self.session.run(["logits"], feed)[0]))
 
-    def generate(self, input_ids: Tensor, attention_mask: Tensor, logits_processor: Any, **_: Any) -> Tensor:
-        """Take the best score at each step. The graph has no key-value cache, so each token costs a whole pass."""
-        settings: Any = self.generation_config
-        if settings.num_beams > 1:
-            raise InputError("an ONNX folder cannot search with --beams. Leave it out, or use the model itself.")
-        starts, ids = attention_mask.argmax(1).tolist(), input_ids  # The padding is on the left.
-        is_open = torch.ones(len(ids), dtype=torch.bool)
-        while is_open.any() and ids.shape[1] < input_ids.shape[1] + settings.max_new_tokens:
-            texts = {row: ids[row, None, starts[row] :] for row in is_open.nonzero()[:, 0].tolist()}
-            last = [self(input_ids=one, attention_mask=torch.ones_like(one)).logits[0, -1] for one in texts.values()]
-            scores = torch.zeros(len(ids), len(last[0])).index_put((is_open,), torch.stack(last))
-            tokens = logits_processor(ids, scores).argmax(1).where(is_open, settings.pad_token_id)
-            is_open &= ~torch.isin(tokens, torch.tensor(settings.eos_token_id))
-            ids = torch.cat([ids, tokens[:, None]], 1)
-        return ids
-
     def get_input_embeddings(self) -> None:
         return None
 

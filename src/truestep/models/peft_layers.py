@@ -1,12 +1,15 @@
 """Puts peft's layers into a model, and takes them out again."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from truestep.core.errors import require
+from truestep.core.patching import assigned
 from truestep.core.weights import is_stored, widen
 from truestep.models.architectures import find_blocks
 from truestep.models.frozen import widen_around
@@ -61,3 +64,13 @@ def make_stock(module: nn.Module, *, merges: bool = True, unpacks: bool = True) 
         module.set_submodule(name, base)
     vars(module).pop("peft_config", None)
     forget_transforms(module)
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Scale every adapter by 0 for a while. peft's own switch would also freeze them."""
+    with ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, require("peft.tuners.lora", "lora").LoraLayer):
+                stack.enter_context(assigned(layer, "scaling", dict.fromkeys(layer.scaling, 0.0)))
+        yield

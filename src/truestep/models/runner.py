@@ -16,7 +16,9 @@ from truestep.core.forward import Outputs, Request
 from truestep.core.keys import derive
 from truestep.models.budget import token_budget
 from truestep.models.call import calling
+from truestep.models.divergence import HeadRows
 from truestep.models.layout import Layout
+from truestep.models.vocabulary import LogitTransform
 from truestep.models.wrapped import WrappedModel
 
 _LOGITS = Request()
@@ -50,7 +52,7 @@ class Runner(WrappedModel):
         assert self._installation is not None, "a runner computes only while it is installed"
         with calling(inputs) as call:
             output = self.call_model(inputs)
-        outputs = {}
+        outputs: dict[str, Any] = {}
         if "states" in inputs.outputs:
             outputs["states"] = _rows_of(call.states, inputs)
         if "routing" in inputs.outputs:
@@ -58,6 +60,8 @@ class Runner(WrappedModel):
             outputs["routing"] = _widened(torch.stack(by_layer))
         if inputs.targets is not None:
             outputs |= self._of_targets(call.loss, output.logits, inputs)
+        elif "head" in inputs.outputs:
+            outputs["head"] = self._head(call.head, output.logits, inputs)
         else:
             outputs["logits"] = _widened(self.rows_read(logits_of(output), inputs))
         return Outputs(**outputs)
@@ -65,12 +69,17 @@ class Runner(WrappedModel):
     def _of_targets(self, chunked: Tensor | None, logits: Tensor, inputs: Any) -> dict[str, Tensor]:
         by_token = "log_probabilities" in inputs.outputs
         if chunked is None:
-            rows = _widened(self.rows_read(logits, inputs))
+            rows = _widened(self.rows_read(logits, inputs)) / self.temperature
             loss = F.cross_entropy(rows, inputs.targets, reduction="none" if by_token else "sum")
         else:
             # The model may have scaled it like logits. Sharding libraries hook that output, so it stays in the graph.
             loss = logits if logits is chunked else chunked + 0 * logits
         return {"log_probabilities": -loss} if by_token else {"vocabulary_loss": loss}
+
+    def _head(self, given: HeadRows | None, logits: Tensor, inputs: Any) -> HeadRows:
+        if given is None:
+            return HeadRows(self.rows_read(logits, inputs), None, None, LogitTransform(1 / self.temperature))
+        return given._replace(rows=given.rows + 0 * logits)  # As above, the model's output stays in the graph.
 
     @abstractmethod
     def inputs(self, layout: Layout, request: Request, targets: np.ndarray | None) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from truestep.core.examples import IGNORED
 from truestep.core.precision import computing_type
+from truestep.core.weights import HALF
 from truestep.models.onednn import add_product, linear, prefers_onednn
 from truestep.models.slabs import product, slabs
 
@@ -23,11 +24,27 @@ class LogitTransform(NamedTuple):
 
     scale: float = 1.0
     softcap: float | None = None
+    in_fp32: bool = False  # Whether logits are never rounded to the computing type.
 
     @classmethod
     def of(cls, config: Any) -> "LogitTransform":
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, next(filter(None, (getattr(config, name, None) for name in _SOFTCAP_NAMES)), None))
+
+    def for_sampling(self, temperature: float) -> "LogitTransform":
+        """Give the logits that answers are sampled from."""
+        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature, in_fp32=True)
+
+
+def fp32_logits(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute a head's outputs without a gradient. A GPU multiplies in the computing type, and keeps its fp32 sums."""
+    dtype = computing_type(rows)
+    with torch.autocast(rows.device.type, enabled=False):
+        if rows.is_cuda and dtype in HALF:
+            logits = torch.mm(rows.to(dtype), weight.to(dtype).T, out_dtype=torch.float32)
+            return logits if bias is None else logits.add_(bias)
+        wide = torch.promote_types(rows.dtype, torch.float32)
+        return _logits_by_row(rows.to(wide), weight, None if bias is None else bias.to(wide))
 
 
 def chunked_cross_entropy(
@@ -42,7 +59,10 @@ def chunked_cross_entropy(
     if transform.scale != 1:  # Scale the hidden states, which are far smaller than the logits.
         hidden, bias = hidden * transform.scale, None if bias is None else bias * transform.scale
     function = _RowLosses if by_row else _SummedLoss
-    return function.apply(hidden, weight, bias, targets, transform.softcap, torch.is_grad_enabled())
+    if transform.in_fp32 and not hidden.is_cuda and computing_type(hidden) in HALF:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return function.apply(hidden.float(), weight, bias, targets, transform, torch.is_grad_enabled())
+    return function.apply(hidden, weight, bias, targets, transform, torch.is_grad_enabled())
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -50,9 +70,9 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, bias, targets, softcap, train = inputs
+        hidden, weight, bias, targets, transform, train = inputs
         needs = [train and needed for needed in ctx.needs_input_grad[:3]]
-        losses, *ctx.gradients = _in_chunks(hidden, weight, bias, targets, softcap, computing_type(hidden), needs)
+        losses, *ctx.gradients = _in_chunks(hidden, weight, bias, targets, transform, computing_type(hidden), needs)
         return losses.sum()
 
     @staticmethod
@@ -67,10 +87,10 @@ class _RowLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, bias, targets, softcap, train = inputs
-        ctx.softcap, ctx.dtype = softcap, computing_type(hidden)
+        hidden, weight, bias, targets, transform, train = inputs
+        ctx.transform, ctx.dtype = transform, computing_type(hidden)
         needs = [train and ctx.needs_input_grad[0], False, False]
-        losses, ctx.of_hidden, _, _ = _in_chunks(hidden, weight, bias, targets, softcap, ctx.dtype, needs)
+        losses, ctx.of_hidden, _, _ = _in_chunks(hidden, weight, bias, targets, transform, ctx.dtype, needs)
         if any(ctx.needs_input_grad[1:3]):
             ctx.save_for_backward(hidden, weight, bias, targets)
         return losses
@@ -81,7 +101,7 @@ class _RowLosses(torch.autograd.Function):
         if any(needs := [False, *ctx.needs_input_grad[1:3]]):
             # Within 1, so that a loss scale cannot make them overflow in half precision.
             largest = scales.abs().max().clamp(min=1e-30)
-            _, _, *gradients = _in_chunks(*ctx.saved_tensors, ctx.softcap, ctx.dtype, needs, scales / largest)  # type: ignore[call-arg]
+            _, _, *gradients = _in_chunks(*ctx.saved_tensors, ctx.transform, ctx.dtype, needs, scales / largest)  # type: ignore[call-arg]
             of_head = [None if gradient is None else gradient.mul_(largest) for gradient in gradients]
         return None if of_hidden is None else of_hidden.mul_(scales[:, None]), *of_head, None, None, None
 
@@ -91,7 +111,7 @@ def _in_chunks(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    softcap: float | None,
+    transform: LogitTransform,
     dtype: torch.dtype,
     needs: Sequence[bool],
     shares: Tensor | None = None,
@@ -104,11 +124,12 @@ def _in_chunks(
 
     # The axis of the vocabulary. MKL multiplies half again as fast with the long side first.
     axis = 0 if device == "cpu" and dtype.itemsize > 2 and not prefers_onednn() else 1
-    chunks = max(1, -(-len(hidden) * len(weight) // _CHUNK_ELEMENTS.get(device, _CHUNK_ELEMENTS_ELSEWHERE)))
+    product_of = _logits_by_column if not axis else fp32_logits if transform.in_fp32 else _logits_by_row
+    chunks, softcap = count_chunks(hidden, len(weight)), transform.softcap
     is_counted = targets != IGNORED
     by_row = hidden.to(dtype), targets.clamp(min=0), is_counted if shares is None else (is_counted * shares).to(dtype)
     for rows, wanted, counted in zip(*(values.chunk(chunks) for values in by_row), strict=True):
-        logits = (_logits_by_row if axis else _logits_by_column)(rows, matrix, offsets)
+        logits = product_of(rows, matrix, offsets)
         bounded = None
         if softcap is not None:
             bounded = logits.to(wide).div_(softcap).tanh_()
@@ -136,7 +157,7 @@ def _in_chunks(
         if for_hidden:
             hidden_gradients.append(product(errors, matrix) * counted[:, None])
         if for_weight:
-            weight_gradient = _add_product(weight_gradient, errors.T, rows * counted[:, None], wide)
+            weight_gradient = add_weight_gradient(weight_gradient, errors.T, rows * counted[:, None], wide)
         del errors, log_probabilities
     return (
         torch.cat(losses),
@@ -144,6 +165,10 @@ def _in_chunks(
         None if weight_gradient is None else weight_gradient[: len(weight)],
         None if bias_gradient is None else bias_gradient[: len(weight)],
     )
+
+
+def count_chunks(rows: Tensor, vocabulary: int) -> int:
+    return max(1, -(-len(rows) * vocabulary // _CHUNK_ELEMENTS.get(rows.device.type, _CHUNK_ELEMENTS_ELSEWHERE)))
 
 
 def _logits_by_row(rows: Tensor, matrix: Tensor, offsets: Tensor | None) -> Tensor:
@@ -161,7 +186,7 @@ def _logits_by_column(rows: Tensor, matrix: Tensor, offsets: Tensor | None) -> T
     return logits
 
 
-def _add_product(total: Tensor | None, errors: Tensor, rows: Tensor, wide: torch.dtype) -> Tensor:
+def add_weight_gradient(total: Tensor | None, errors: Tensor, rows: Tensor, wide: torch.dtype) -> Tensor:
     if rows.dtype == wide:
         return add_product(total, errors, rows)
     if rows.dtype == torch.float16:

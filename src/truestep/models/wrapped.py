@@ -17,6 +17,7 @@ from truestep.models.architectures import find_blocks
 from truestep.models.budget import BlockSize, Room
 from truestep.models.call import current, within_call
 from truestep.models.compiler import BlockCompiler
+from truestep.models.divergence import HeadRows
 from truestep.models.dropout import Site, token_keys
 from truestep.models.experts import grouped_experts
 from truestep.models.norms import leaner_norms
@@ -45,6 +46,7 @@ class WrappedModel(ABC):
         self.block_size = BlockSize.of(self.blocks, model.config.get_text_config())
         self.room = Room(sum(weight.nbytes for weight in model.parameters()))  # A run puts in what training holds.
         self.logit_transform = LogitTransform.of(model.config.get_text_config())
+        self.temperature = 1.0
         in_block = {module: name for block in self.blocks for name, module in block.named_modules()}
         self.sites = {
             module: Site(seed, name, in_block.get(module, name))
@@ -93,6 +95,11 @@ class WrappedModel(ABC):
         with self.installed(), torch.no_grad(), in_mode(self.model, training=False):
             yield
 
+    def sample_at(self, temperature: float) -> None:
+        """From now on, take log-probabilities as the sampler does: at this temperature, and from fp32 logits."""
+        self.temperature = temperature
+        self.logit_transform = LogitTransform.of(self.model.config.get_text_config()).for_sampling(temperature)
+
     @property
     def draws_masks(self) -> bool:
         """Whether some dropout comes from torch's generator, and not from the keys."""
@@ -137,9 +144,14 @@ class WrappedModel(ABC):
         return words if call.inputs.noise is None else words + call.inputs.noise.to(words.dtype)
 
     def _decode(self, stock: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        if (call := current.call) is None or call.inputs.targets is None or not self.chunks_vocabulary:
+        if (call := current.call) is None or not self.chunks_vocabulary:
+            return stock(hidden)
+        if call.inputs.targets is None and "head" not in call.inputs.outputs:
             return stock(hidden)
         rows, bias = self.rows_read(hidden, call.inputs), self.output_bias()
+        if call.inputs.targets is None:
+            call.head = HeadRows(rows, self.decoder.weight, bias, self.logit_transform)
+            return rows[:1].sum()
         targets, by_row = call.inputs.targets, "log_probabilities" in call.inputs.outputs
         call.loss = chunked_cross_entropy(rows, self.decoder.weight, bias, targets, self.logit_transform, by_row)
         return call.loss

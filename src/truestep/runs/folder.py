@@ -81,10 +81,13 @@ class RunFolder:
         self.admit(settings)
         identity = json.loads(to_json(identity))
         if (self.path / _MANIFEST).exists() and settings.resume:
-            refuse_changes(self.path, self._read(_MANIFEST), identity)
+            saved = self._read(_MANIFEST)
+            saved["contents"] |= {name: identity["contents"].get(name) for name in saved.pop("may_change", ())}
+            refuse_changes(self.path, saved, identity)
             if (result := self.result()) is not None and not self._reopen_if_model_is_gone(result):
                 self._refuse_other_form(config)
                 return
+            self.write_json(_MANIFEST, saved)
             if (self.path / "config.yaml").exists():  # A resume takes them from there, as if they were given.
                 derived = derived_in(self.path / "config.yaml") or derived
         else:
@@ -99,6 +102,10 @@ class RunFolder:
         }
         self.write_json(_MANIFEST, manifest | {"trackers": sorted(trackers)})
         write_config(self.path / "config.yaml", config, derived)
+
+    def allow_change(self, digest: str) -> None:
+        """Let the next resume record this digest anew."""
+        self.write_json(_MANIFEST, self._read(_MANIFEST) | {"may_change": [digest]})
 
     @property
     def keeps_replaced_model(self) -> bool:

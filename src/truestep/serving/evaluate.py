@@ -26,6 +26,7 @@ from truestep.serving.outputs import output_path
 from truestep.serving.predictor import Predictor, refuse_idle_generation
 from truestep.serving.reference import with_references
 from truestep.serving.settings import LengthSettings
+from truestep.tasks.sampled.answers import SampledLoss
 from truestep.tasks.scores.intervals import intervals
 from truestep.tasks.scores.texts import scoring_libraries
 from truestep.tasks.table import TASKS, readers, task_named
@@ -53,6 +54,10 @@ def evaluate(
     target = None if mistakes is None else output_path("--mistakes", mistakes, file)
     pretrained = Pretrained(model)
     task = _task_for_file(pretrained, file, columns, lengths)
+    if isinstance(task.objective, SampledLoss):
+        raise InputError(
+            f"{model} has learnt from its own answers. Give --reward to judge those, or --task chat to score the rows'."
+        )
     if target and not task.scorer.review:
         what = f"{pretrained.name} writes text, and" if task.head.vocabulary else f"this {task.name} model"
         raise InputError(f"--mistakes has no effect: {what} gives no label or value to compare.")

@@ -16,6 +16,7 @@ from truestep.core.settings import flag
 from truestep.models.embedded import EmbeddedTokens
 from truestep.models.generation import usual_limit
 from truestep.models.loading import Pretrained
+from truestep.models.sampling.sampler import Sampler
 from truestep.models.settings import GenerationSettings, pickles_allowed
 from truestep.readers.reading import read_unlabelled
 from truestep.readers.settings import ColumnSettings
@@ -51,7 +52,7 @@ class Predictor:
                 pretrained.require_template_known()
             reader = self.model.get_encoder() if task.head.encoder_decoder else self.model
             reader.register_forward_pre_hook(partial(_check_prompts, self._embedded), with_kwargs=True)
-            self.model.register_forward_hook(partial(_check_next_token, self._name))
+        self.sampler = Sampler(self.model, self.model.device)
         self.labels = list(self.schema.labels)
         generation = generation or GenerationSettings()
         refuse_idle_generation(generation, task)
@@ -118,11 +119,6 @@ def refuse_idle_generation(settings: GenerationSettings, task: Task) -> None:
 def _check_prompts(embedded: EmbeddedTokens, _: Any, args: Any, inputs: dict[str, Any]) -> None:
     if (ids := inputs.get("input_ids")) is not None:
         embedded.check_ids(ids, "the input")
-
-
-def _check_next_token(name: str, _: Any, args: Any, output: Any) -> None:
-    if (logits := getattr(output, "logits", None)) is not None and logits.ndim == 3:
-        refuse_non_finite(logits[:, -1], name)
 
 
 def load(path: str | os.PathLike[str], *, device: str = "auto", allow_pickle: bool = False) -> Predictor:

@@ -102,7 +102,7 @@ class ChatPredictor(RowPredictor):
         while chunk := dict(islice(rows, PROMPTS_AT_ONCE)):
             with loaded.lock:
                 prompts = {row: prompt for row, record in chunk.items() if (prompt := self._prompt(record, omissions))}
-                answers = generate(loaded.model, self.tokenizer, prompts, end, settings)
+                answers = generate(loaded.sampler, self.tokenizer, prompts, end, settings)
             for row in chunk:
                 text, finished = answers.get(row, ("", True))
                 unfinished += not finished

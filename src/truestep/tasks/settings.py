@@ -1,8 +1,10 @@
 """What is added to, or weighed in, a task's loss."""
 
+import math
 from typing import Literal
 
-from truestep.core.settings import Settings, setting
+from truestep.core.errors import InputError
+from truestep.core.settings import Settings, Source, setting
 
 
 class MethodSettings(Settings, title="methods"):
@@ -33,3 +35,23 @@ class TaskSettings(Settings, title="methods"):
     similarity_temperature: float | None = setting(
         None, "For embedding: what the loss divides similarities by; 0.05 for cosines, and else 1.", above=0
     )
+    samples: int | None = setting(
+        None, "For grpo and on-policy: the answers to sample for each prompt; 8 and 1.", at_least=1, at_most=2**16
+    )
+    max_new_tokens: int | None = setting(None, "The most tokens in a sampled answer; 512 if not given.", at_least=1)
+    temperature: float | None = setting(None, "At which answers are sampled; 1 if not given.", above=0, at_most=100)
+    kl_weight: float | None = setting(None, "For grpo: the weight of the KL from the starting model; 0.", at_least=0)
+
+
+class RewardSettings(Settings, title="methods"):
+    reward: tuple[Source, ...] = setting(
+        (), "What judges sampled answers: answer, FILE.py:FUNCTION or a reward model.", metavar="REWARD", code=True
+    )
+    reward_weights: tuple[float, ...] = setting((), "A weight for each reward in their sum; 1 if not given.")
+
+    def check(self) -> None:
+        if self.reward_weights and len(self.reward_weights) != len(self.reward):
+            counts = f"{len(self.reward)} and got {len(self.reward_weights)}"
+            raise InputError(f"--reward-weights needs a number for each --reward: it needs {counts}.")
+        if not all(map(math.isfinite, self.reward_weights)):
+            raise InputError("--reward-weights must be finite.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from truestep.core.errors import InputError
-from truestep.core.settings import setting
+from truestep.core.settings import flag, setting
 from truestep.readers.settings import ColumnSettings
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ TASKS = {
     "reward": "truestep.tasks.reward",
     "preference": "truestep.tasks.preference",
     "chat": "truestep.tasks.chat",
+    "grpo": "truestep.tasks.sampled.grpo",
+    "on-policy": "truestep.tasks.sampled.on_policy",
     "multiple-choice": "truestep.tasks.multiple_choice",
     "embedding": "truestep.tasks.embedding.task",
     "multilabel": "truestep.tasks.multilabel.task",
@@ -31,6 +33,20 @@ TASKS = {
     "classification": "truestep.tasks.classification",
 }
 CORPUS_TASKS = {"causal": "truestep.tasks.causal", "masked": "truestep.tasks.masked"}  # `pretrain` serves them.
+
+
+def sampling_task(settings: Any) -> str | None:
+    """Name the task that --reward or --on-policy asks for. Refuse one of the two that does not go with --task."""
+    needs = {"grpo": "reward", "on-policy": "on_policy"}
+    asked, task = [name for name, key in needs.items() if getattr(settings, key, None)], settings.task
+    if len(asked) > 1:
+        raise InputError("--reward and --on-policy are two ways to judge the model's answers. Give one of them.")
+    if task in needs and [task] != asked:
+        raise InputError(f"the {task} task needs {flag(needs[task])}, which `truestep finetune` takes.")
+    if asked and task not in (None, *asked):
+        hint = " --task reward trains a reward model, which --reward can then use." * (task == "reward")
+        raise InputError(f"{flag(needs[asked[0]])} makes the task {asked[0]}, so leave out --task {task}.{hint}")
+    return next(iter(asked), None)
 
 
 def row_tasks() -> list[str]:

@@ -5,13 +5,13 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from truestep.core.callbacks import Callback, RunState, StepResult
-from truestep.core.errors import InputError, OutOfMemory, RunError
+from truestep.core.errors import InputError, OutOfMemory, RunError, SharedError
 from truestep.core.messages import plural, say, show, warn
 from truestep.core.patching import assigned, in_mode
 from truestep.core.settings import flag
@@ -96,6 +96,7 @@ class Loop:
         with ExitStack() as stack:
             if (folder := self.folder) is not None:
                 self.world.on_main(lambda: stack.enter_context(folder.locked()))
+                stack.enter_context(_mendable(folder, self.world.is_main, self.spec.resuming.how))
                 if not self._begun:
                     self._begin(folder)
             elif not self._begun:
@@ -155,7 +156,7 @@ class Loop:
         """Take the updates. Whenever all so far are reported, yield the signal that any process has received, or 0."""
         updater, loss = self.engine.updater, self.spec.loss
         unread: list[Callable[[], StepResult]] = []
-        for batch, state in batches:
+        for batch, state in self._drawn(batches):
             try:
                 with self.timing("training"):
                     unread.append(updater.start(batch, loss))
@@ -177,11 +178,25 @@ class Loop:
             if not can_wait:
                 yield self._agree()
 
+    def _drawn(self, batches: Prefetcher[Any]) -> Iterator[Any]:
+        while True:
+            try:
+                with self.timing("sampling") if self.spec.source.needs_current_weights else nullcontext():
+                    batch = next(batches, None)
+            except SharedError:
+                if self.state.step > self._saved_step:
+                    self._save(is_best=False)
+                    self._finish_saving(wait=True)
+                raise
+            if batch is None:
+                return
+            yield batch
+
     def _report(self, unread: list[Callable[[], StepResult]], leaving: int) -> None:
         """Read the results of all but the latest updates, and pass them to the callbacks."""
         while len(unread) > leaving:
             with self.timing("training"):
-                update = unread.pop(0)()
+                update = self.spec.source.described(unread.pop(0)())
             self.state.step = update.step
             self._notify("on_update", update)
             self.engine.updater.recovery.fail_if_diverged(update.step)
@@ -208,10 +223,11 @@ class Loop:
         try:
             if self._evaluates_at(self.state.step):
                 self._evaluate()
-        except Exception:
+        except Exception as error:
             # The updates so far are sound. Other processes, which may not have failed, could not join this save.
-            if self.world.size == 1:
+            if self.world.size == 1 or isinstance(error, SharedError):
                 self._save(is_best=False)
+                self._finish_saving(wait=True)
             raise
         is_best = self.settings.select == "best" and self.selection.best() == self.state.step
         if pausing or is_best or self._save_is_due or self._saves_at(self.state.step):
@@ -312,7 +328,18 @@ class Loop:
     def timing(self, activity: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self.seconds[activity] += time.perf_counter() - started
+        self.seconds[activity] = self.seconds.get(activity, 0) + time.perf_counter() - started
+
+
+@contextmanager
+def _mendable(folder: RunFolder, is_main: bool, how: str) -> Iterator[None]:
+    """Where the user's code stops the run, let it be another on the resume."""
+    try:
+        yield
+    except SharedError as error:
+        if is_main and error.digest:
+            folder.allow_change(error.digest)
+        raise RunError(f"{error} The updates so far are saved. Mend it, and resume. {how}") from error
 
 
 def _refuse_gathering(_: object) -> None:

@@ -117,6 +117,7 @@ class Run:
                     _metrics(evaluations),
                     spec.products.analyse(next(iter(evaluations.values())).outcomes),
                 )
+            analysis |= spec.products.illustrate(engine)
             test = None if spec.test is None else spec.evaluator(spec.test, engine)
             findings = {"test": test and test.metrics, "thresholds": thresholds, **self._judge(evaluations, test)}
             findings |= self._unseen() | compared(self._before, scores, test and test.metrics, loop.selection.metric)
@@ -174,9 +175,9 @@ class Run:
         return {"unseen": {"test": found.pop(None, None), "evaluations": found}}
 
     def _has_finite_loss(self) -> bool:
-        """Try the last weights, which no update has. A user's own loss is left alone: it may only work in training."""
+        """Try the last weights, which no update has. A user's own loss or source may only work in training."""
         spec, engine = self.spec, self.engine
-        if spec.task is None or not isinstance(spec.loss, ExampleLoss):
+        if spec.task is None or not isinstance(spec.loss, ExampleLoss) or spec.source.needs_current_weights:
             return True
         (share,) = spec.source.batches(range(1), Current(engine, spec.loss, spec.task))
         with_targets = [example for example in share if spec.task.objective.units([example])][:_CHECKED_EXAMPLES]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from truestep.core.errors import InputError
 
 SetMetrics = dict[str, dict[str, float]]  # Metrics by evaluation set. The first set decides.
-_LOWER_IS_BETTER = {"loss", "mse", "rmse", "mae", "mape", "perplexity", "ppl", "nll", "error", "wer", "cer"}
+_LOWER_IS_BETTER = {"loss", "mse", "rmse", "mae", "mape", "perplexity", "ppl", "nll", "error", "wer", "cer", "kl"}
 
 
 def lower_is_better(metric: str) -> bool:

@@ -51,6 +51,7 @@ class Products:
     details: Mapping[str, Any] = field(default_factory=dict)  # For result.json.
     # From the first evaluation set's outcomes to analysis.json.
     analyse: Callable[[Sequence[Any]], dict[str, Any]] | None = None
+    illustrate: Callable[[Engine], dict[str, Any]] = lambda engine: {}  # More for it, from the chosen weights.
 
     @property
     def has_model(self) -> bool:

@@ -25,6 +25,7 @@ from truestep.parallel.join import join
 from truestep.readers.formats.cells import listing
 from truestep.tasks.balance import Balance, Balanced
 from truestep.tasks.methods import Distillation, Method, method_for
+from truestep.tasks.sampled.answers import Taught
 from truestep.tasks.table import stock_schema, task_named, trained_for
 from truestep.tasks.task import Task
 from truestep.training.settings import TaskRunSettings
@@ -53,7 +54,8 @@ def task_loss(
     if task.head.encoder_decoder:
         _refuse_split_blocks(settings)
     teacher = teacher or (Teacher(settings.teacher, settings.teacher_hidden_weight) if settings.teacher else None)
-    method = _method(task, settings) if settings.method or teacher else None
+    is_taught = isinstance(task.objective, Taught)
+    method = _method(task, settings) if settings.method or (teacher and not is_taught) else None
     world, lora, notes = join(settings), None, list[Note]()
     if is_quantized(model) and settings.lora_rank is None:
         raise InputError("this model's weights are in 4 bits, and cannot be trained. Add adapters: --lora-rank 16.")
@@ -66,10 +68,16 @@ def task_loss(
     runner.alone_on_cpu = world.device.type == "cpu" and world.size == 1
     notes += [*runner.notes, *_on_dropout(runner, samples, settings)]
     objective: Objective = method or task.objective
-    if method and teacher:
-        taught = _teacher(teacher, model, task, samples, settings)
-        objective = Distillation(method, taught, teacher.hidden_weight, settings)
+    taught = _teacher(teacher, model, task, samples, settings) if teacher else None
+    if temperature := task.schema.options.get("temperature"):
+        for one in filter(None, (runner, taught)):
+            one.sample_at(temperature)
+    if teacher and taught:
         notes += taught.notes
+        if isinstance(objective, Taught):
+            objective = objective.with_teacher(taught, samples)
+        elif method:
+            objective = Distillation(method, taught, teacher.hidden_weight, settings)
     if task.head.causal and (balance := Balance.of(model.config)):
         if settings.pipeline_stages > 1:
             raise InputError(

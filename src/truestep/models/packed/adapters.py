@@ -21,8 +21,10 @@ def is_plain_adapter(module: Any) -> bool:
 
 
 def adapted(layer: Any, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    if current.call is None:
-        return stock(values)
+    return stock(values) if current.call is None else with_adapter(layer, values)
+
+
+def with_adapter(layer: Any, values: Tensor) -> Tensor:
     (name,) = layer.lora_A.keys()
     down, up, dtype = layer.lora_A[name], layer.lora_B[name], computing_type(values)
     rows = values.flatten(0, -2).to(dtype)

@@ -60,6 +60,12 @@ def _attention(
         return _attend_packed(module, query, key, value, pack, options)[None], None
     if attention_mask is not None and attention_mask.ndim == 2:
         return _attend_unpadded(module, query, key, value, attention_mask, options), None
+    is_one_step = query.shape[2] == 1 and (attention_mask is None or attention_mask.shape[1] == 1)
+    if stock == "sdpa" and is_one_step and not module.training and options.get("position_bias") is None:
+        # The heads that share keys become that many queries, so that the cache is not repeated for each.
+        queries = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
+        output = F.scaled_dot_product_attention(queries, key, value, attention_mask, scale=options.get("scaling"))
+        return output.reshape(len(query), 1, query.shape[1], -1), None
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     forward = eager if stock == "eager" and eager else sdpa_attention_forward
     return forward(module, query, key, value, attention_mask, **options)
@@ -122,6 +128,8 @@ def _mask(stock: str, *args: Any, **options: Any) -> Tensor | None:
         global_first = getattr(options["config"], GLOBAL_FIRST) and options.get("local_size") is None
         options["mask_function"] = masking_utils.and_masks(options["mask_function"], _within(window, global_first))
         options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    if options.get("q_length") == 1:  # To see whether there is padding, the host would wait at each token.
+        options["allow_is_causal_skip"] = False
     return AttentionMaskInterface()[stock](*args, **options)
 
 

@@ -24,6 +24,12 @@ INK, MUTED, RULE = "#1c2430", "#667080", "#e3e6eb"
 MOST_POINTS = 200  # A longer series is drawn as the means of at most this many stretches.
 BOOKKEEPING = ("step", "epoch", "examples", "tokens", "seconds", "skipped", "loss_scale")
 OPTIMIZER_PANELS = {"lr": "Learning rate", "grad_norm": "Gradient norm, before clipping"}
+ANSWER_PANELS = {
+    "(eval_)?reward(_.*)?": "Rewards",
+    "(eval_)?length": "Tokens in an answer",
+    "(eval_)?(cut_off|no_spread)": "Answers cut off, and groups with no spread",
+    "(eval_)?entropy": "Entropy",
+}
 
 
 class Series(NamedTuple):
@@ -73,6 +79,8 @@ def panels_of(lines: Sequence[Line]) -> Panels:
             title = "Terms of the training loss"
         elif name == "eval_mse" and _same(series[name], series.get("eval_loss")):
             continue
+        elif answers := next((title for key, title in ANSWER_PANELS.items() if re.fullmatch(key, name)), None):
+            title = answers
         elif "loss" in name:
             title = "Loss"
         elif name.endswith(("mse", "perplexity")) or np.nanmax(np.abs(series[name].values)) > 1:

@@ -57,4 +57,7 @@ class ProgressDisplay(Callback):
         done, unit = (tokens, "tokens") if tokens else (sum(update.examples for update in self._recent), "examples")
         seconds_left = round(seconds / len(self._recent) * (run.total_steps - run.step))
         left = timedelta(seconds=min(seconds_left, timedelta.max.days * 86_400))
-        return f"loss {loss:.4f}  {done / seconds:,.0f} {unit}/s  {left} left"
+        shown = f"loss {loss:.4f}"
+        if rewards := [update.metrics["reward"] for update in self._recent if "reward" in update.metrics][-5:]:
+            shown = f"reward {sum(rewards) / len(rewards):.4f}"  # The loss of sampled answers says little.
+        return f"{shown}  {done / seconds:,.0f} {unit}/s  {left} left"

@@ -23,6 +23,7 @@ class LoadedModel(Protocol):
     """What a task predicts with."""
 
     model: Any
+    sampler: Any
     lock: Any  # To hold while the tokenizer or `generate` is used.
 
     @property

@@ -19,6 +19,7 @@ _FEWEST_UPDATES = 32
 _LORA_WIDTH, _HIGHEST_LORA_LR = 1536, 5e-4  # The usual rate holds from this width on.
 _T5_LR = 3e-4  # Its weights are far larger than other models'.
 _MOST_SPEEDUP = 5
+_LONG_RUN, _MOST_NARROWNESS = 1000, 3
 
 
 class Given(NamedTuple):
@@ -64,6 +65,25 @@ class WritingSchedule(Schedule):
             lr = min(DEFAULT_LORA_LR * max(narrowness, 1), _HIGHEST_LORA_LR)
         else:
             lr = _T5_LR if hasattr(config, "relative_attention_num_buckets") else DEFAULT_LR
+        return {"epochs": epochs, "batch_size": batch_size, "lr": _rounded(lr)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingSchedule(Schedule):
+    """For a model that samples its answers. They are new each time, but dear, so a large file gets one epoch."""
+
+    rates: tuple[float, float]  # For all weights and for LoRA, in a long run of a wide model.
+    most_speedup: float = 1  # For a short run.
+    batch_size: int = 8
+
+    def choose(self, given: Given, rows: int, config: Any) -> dict[str, Any]:
+        batch_size = given.batch_size or self.batch_size
+        steps = math.ceil(rows / batch_size)
+        epochs = float(min(math.ceil(_FEWEST_UPDATES / steps), _MOST_EPOCHS))
+        updates = given.steps or (epochs if given.epochs is None else given.epochs) * steps
+        speedup = min(max(_LONG_RUN / max(updates, 1), 1), self.most_speedup)
+        narrowness = min(max(_LORA_WIDTH / getattr(config, "hidden_size", _LORA_WIDTH), 1), _MOST_NARROWNESS)
+        lr = self.rates[bool(given.lora_rank)] * speedup * (narrowness if given.lora_rank else 1)
         return {"epochs": epochs, "batch_size": batch_size, "lr": _rounded(lr)}
 
 

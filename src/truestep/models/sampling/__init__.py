@@ -1,0 +1,1 @@
+"""A causal model's answers, token by token, with keyed noise."""

@@ -1,0 +1,90 @@
+"""Reads prompts that the model answers by itself. A record's target is the row's `Problem`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from truestep.core.examples import Record, Schema
+from truestep.readers.chats import ChatReader
+from truestep.readers.conversation import ASSISTANT, Conversation, Json, Message
+from truestep.readers.formats import names
+from truestep.readers.formats.cells import Cells, text_of
+from truestep.readers.formats.unquoted import typed
+from truestep.readers.layouts import chat_columns
+from truestep.readers.layouts.columns import Clues, find_texts
+from truestep.readers.layouts.messages import holds_messages, prompt_in
+from truestep.readers.layouts.survey import Survey
+from truestep.readers.reader import IndexOf, RowParser
+
+_ANSWERS = ("answer", "finalanswer", "correctanswer", "groundtruth", "expectedanswer", "gold", "solution", "target")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a reward may know of a row."""
+
+    prompt: str | list[Json]  # A text or messages, as the row has it.
+    answer: str | None  # The row's own, which is no target.
+    columns: dict[str, Any]  # All others, with their types and their nesting.
+    conversation: Conversation = field(repr=False)
+    place: str = field(default="", repr=False)  # Neither is in a digest, since a file may move.
+
+    def __lt__(self, other: "Problem") -> bool:
+        """Order by the answer, so that a hold-out has its share of each."""
+        return (self.answer or "") < (other.answer or "")
+
+
+class PromptReader(ChatReader):
+    """The schema's label is the column with the row's answer, or else the prompt's own."""
+
+    adds_texts = False
+
+    def recognises(self, clues: Clues) -> bool:
+        return False
+
+    def columns(self, clues: Clues) -> Schema:
+        prompt, response = chat_columns.find_columns(clues)
+        others = clues.columns(prompt)
+        answer = next((column.name for key in _ANSWERS for column in others if column.last_key == key), None)
+        label = clues.asked.label or next(iter(clues.known_columns(filter(None, [clues.known.label]))), None)
+        prompt = prompt or find_texts(clues, [answer or ""])[:1]
+        label = (label if label not in prompt else None) or answer or response or clues.named(names.LABEL) or prompt[0]
+        return Schema(self.schema.task, prompt, label if clues.labelled else None)
+
+    def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
+        schema, is_nested = self.schema, next(iter(survey.table)).raw is not None
+
+        def parse(cells: Cells) -> Record:
+            asked = prompt_in(schema, cells)._replace(file=survey.table.name)
+            answer = text_of(cells[schema.label]) if schema.label and schema.label not in schema.text else ""
+            while asked.messages and asked.messages[-1].role == ASSISTANT:
+                asked, answer = asked.before(-1), answer or asked.messages[-1].content
+            if not any(message.text.strip() for message in asked.messages if message.role != "system"):
+                return Record(())
+            is_chat = holds_messages(cells[schema.text[0]])
+            prompt = list(map(_as_dict, asked.messages)) if is_chat else asked.messages[-1].content
+            columns = _nested(cells) if is_nested else dict(cells)
+            return asked.record()._replace(target=Problem(prompt, answer or None, columns, asked))
+
+        return parse
+
+    def shown_target(self, record: Record) -> str | None:
+        return record.target.answer
+
+
+def _as_dict(message: Message) -> Json:
+    calls = {"tool_calls": list(message.calls)} if message.calls else {}
+    return {"role": message.role, "content": message.content, **calls, **message.fields}
+
+
+def _nested(cells: Cells) -> dict[str, Any]:
+    whole: dict[str, Any] = {}
+    for name, cell in cells.items():
+        *path, last = name.split(".")
+        holder = whole
+        for key in path:
+            if not isinstance(holder.get(key), dict):
+                holder[key] = {}
+            holder = holder[key]
+        if cell != "" or last not in holder:
+            holder[last] = typed(cell)
+    return whole

@@ -1,0 +1,1 @@
+"""Tasks in which the model learns from answers that it samples itself."""
