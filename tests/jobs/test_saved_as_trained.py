@@ -103,6 +103,8 @@ STOCK = {
     "reward": (tiny.save, PAIRS, lambda folder: values(folder, [(text, "yes") for text in TEXTS])),
     "chat": (case_models.chat, CASES / "messages.jsonl", replies),
     "preference": (case_models.chat, PAIRS, replies),
+    "grpo": (case_models.chat, [{"prompt": text} for text in TEXTS], replies),
+    "on-policy": (case_models.chat, [{"prompt": text} for text in TEXTS], replies),
     "seq2seq": (tiny_pairs.save, tiny_pairs.rows(), targets),
 }
 
@@ -110,9 +112,13 @@ STOCK = {
 @pytest.mark.parametrize("task", TASKS)
 def test_stock_libraries_give_our_predictions(task, tmp_path):
     save, rows, stock = STOCK[task]
-    result = truestep.finetune(
-        model=save(tmp_path / "start"), train=rows, task=task, holdout=0, steps=2, out=tmp_path / "run"
-    )
+    start = save(tmp_path / "start")
+    sampling = {
+        "grpo": {"reward": lambda completions: list(map(len, completions)), "max_new_tokens": 4},
+        "on-policy": {"teacher": start, "on_policy": True, "max_new_tokens": 4},
+    }
+    settings = {"task": task, "holdout": 0, "steps": 2, **sampling.get(task, {})}
+    result = truestep.finetune(model=start, train=rows, out=tmp_path / "run", **settings)
     (expected, inputs), predictor = stock(str(result.model)), truestep.load(result.model)
     predictor.max_new_tokens = 5
     found = predictor.predict(inputs)

@@ -26,7 +26,8 @@ class Call:
 
 
 class _Current(threading.local):
-    call: Call | None = None
+    def __init__(self) -> None:
+        self.call: Call | None = None  # torch.compile may take a class's attribute for a constant.
 
 
 current = _Current()

@@ -23,10 +23,9 @@ from truestep.core.weights import HALF, is_stored, widen
 from truestep.lowrank.layer import is_dense
 from truestep.models.architectures import find_blocks, is_router, tower_weights
 from truestep.models.call import current, within_call
-from truestep.models.onednn import linear
 from truestep.models.probe import abridged, plain_input
 from truestep.models.quantized import Packing, is_quantized, packing_of
-from truestep.models.slabs import product, slabs
+from truestep.models.slabs import by_slabs, product
 
 
 def keep_narrow(model: Any) -> list[Note]:
@@ -84,7 +83,7 @@ def _narrow_product(layer: Any, rows: Tensor, bias: Tensor | None) -> Tensor:
     transposed = not isinstance(layer, nn.Linear)
     if (packing := packing_of(layer)) is None:
         return _Product.apply(rows, layer.weight, bias, transposed)
-    return _packed_product(rows, layer.weight, bias, packing.handle, transposed, packing.shape[transposed], False)
+    return _packed_product(rows, layer.weight, bias, packing.handle, transposed, packing.shape[int(transposed)], False)
 
 
 def _rows(table: nn.Module, stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -123,7 +122,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(weight)
         ctx.transposed, ctx.bias_shape = transposed, None if bias is None else bias.shape
-        return _linear(inputs, weight.T if transposed else weight, bias)
+        return by_slabs(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
     @once_differentiable
@@ -135,11 +134,6 @@ class _Product(torch.autograd.Function):
         return gradient, None, errors.sum_to_size(ctx.bias_shape) if for_bias else None, None
 
 
-def _linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    parts = [linear(inputs, slab, None if bias is None else bias[..., at]) for at, slab in slabs(matrix, inputs.dtype)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-
 @torch.library.custom_op("truestep::packed_product", mutates_args=())
 def _packed_product(
     rows: Tensor, packed: Tensor, bias: Tensor | None, handle: Tensor, transposed: bool, width: int, backward: bool
@@ -147,7 +141,7 @@ def _packed_product(
     """Unpack a 4-bit weight and multiply by it. As one operator, no compiler looks inside or keeps the matrix."""
     matrix = Packing.of(handle).unpack(packed)
     matrix = matrix.T if transposed else matrix
-    return product(rows, matrix) if backward else _linear(rows, matrix, bias)
+    return product(rows, matrix) if backward else by_slabs(rows, matrix, bias)
 
 
 @_packed_product.register_fake

@@ -1,7 +1,7 @@
-"""Faster fp32 matrix products for AMD's CPUs.
+"""Faster fp32 matrix products on CPUs.
 
-torch sends them to MKL, which is slow there. oneDNN ships with torch too, and is a quarter faster on Zen 4 and twice
-as fast on Zen 5. The choice follows from the hardware, not from a trial, so that a resumed run rounds as it did before.
+torch sends them to MKL, which is slow on AMD's. oneDNN ships with torch too, and is a quarter faster on Zen 4 and twice
+as fast on Zen 5. Each choice follows from the hardware and the shapes, so that a resumed run rounds as it did before.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ from truestep.models.call import current
 # Below these, preparing oneDNN's kernel for each new shape costs what it saves.
 _FEWEST_ROWS, NARROWEST = 64, 256
 _ROWS_AT_ONCE = 1024
+_FEW_ROWS = range(8, 49)  # As in a step of sampling. MKL is then nearly twice as fast with the weight first.
 
 
 @cache
@@ -32,19 +33,30 @@ def prefers_onednn() -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` without a gradient, the faster way for these tensors."""
-    return onednn_linear(inputs, weight, bias) if onednn_pays(inputs, weight) else F.linear(inputs, weight, bias)
+    if onednn_pays(inputs, weight):
+        return onednn_linear(inputs, weight, bias)
+    if not (_is_plain(inputs, weight) and inputs.ndim == 2 and len(inputs) in _FEW_ROWS and weight.is_contiguous()):
+        return F.linear(inputs, weight, bias)
+    output = (weight @ inputs.T).T.contiguous()
+    return output if bias is None else output.add_(bias)
 
 
 def onednn_pays(inputs: Tensor, weight: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
-        and inputs.is_cpu
+        _is_plain(inputs, weight)
         and prefers_onednn()
         and bool(torch.backends.mkldnn.enabled)
+        and inputs.shape[:-1].numel() >= _FEWEST_ROWS
+    )
+
+
+def _is_plain(inputs: Tensor, weight: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and inputs.is_cpu
         and type(weight) in (Tensor, nn.Parameter)  # A subclass may be quantized or sharded.
         and inputs.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
-        and inputs.shape[:-1].numel() >= _FEWEST_ROWS
         and max(weight.shape) >= NARROWEST
     )
 

@@ -27,6 +27,12 @@ def slabs(matrix: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         yield slice(start, start + rows), _widened(matrix[start : start + rows], dtype)
 
 
+def by_slabs(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear` of rows without a gradient, in their type."""
+    parts = [linear(inputs, slab, None if bias is None else bias[..., at]) for at, slab in slabs(matrix, inputs.dtype)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
 def product(errors: Tensor, matrix: Tensor) -> Tensor:
     """`errors @ matrix`, in the type of the first."""
     total: Any = None

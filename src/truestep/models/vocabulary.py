@@ -10,8 +10,8 @@ from torch import Tensor
 from truestep.core.examples import IGNORED
 from truestep.core.precision import computing_type
 from truestep.core.weights import HALF
-from truestep.models.onednn import add_product, linear, prefers_onednn
-from truestep.models.slabs import product, slabs
+from truestep.models.onednn import add_product, prefers_onednn
+from truestep.models.slabs import by_slabs, product, slabs
 
 # Logits held at once. A GPU takes more, because each chunk costs it a dozen kernel launches.
 _CHUNK_ELEMENTS = {"cuda": 2**28}
@@ -44,7 +44,7 @@ def fp32_logits(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             logits = torch.mm(rows.to(dtype), weight.to(dtype).T, out_dtype=torch.float32)
             return logits if bias is None else logits.add_(bias)
         wide = torch.promote_types(rows.dtype, torch.float32)
-        return _logits_by_row(rows.to(wide), weight, None if bias is None else bias.to(wide))
+        return by_slabs(rows.to(wide), weight, None if bias is None else bias.to(wide))
 
 
 def chunked_cross_entropy(
@@ -124,7 +124,7 @@ def _in_chunks(
 
     # The axis of the vocabulary. MKL multiplies half again as fast with the long side first.
     axis = 0 if device == "cpu" and dtype.itemsize > 2 and not prefers_onednn() else 1
-    product_of = _logits_by_column if not axis else fp32_logits if transform.in_fp32 else _logits_by_row
+    product_of = _logits_by_column if not axis else fp32_logits if transform.in_fp32 else by_slabs
     chunks, softcap = count_chunks(hidden, len(weight)), transform.softcap
     is_counted = targets != IGNORED
     by_row = hidden.to(dtype), targets.clamp(min=0), is_counted if shares is None else (is_counted * shares).to(dtype)
@@ -169,11 +169,6 @@ def _in_chunks(
 
 def count_chunks(rows: Tensor, vocabulary: int) -> int:
     return max(1, -(-len(rows) * vocabulary // _CHUNK_ELEMENTS.get(rows.device.type, _CHUNK_ELEMENTS_ELSEWHERE)))
-
-
-def _logits_by_row(rows: Tensor, matrix: Tensor, offsets: Tensor | None) -> Tensor:
-    parts = [linear(rows, slab, None if offsets is None else offsets[at]) for at, slab in slabs(matrix, rows.dtype)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def _logits_by_column(rows: Tensor, matrix: Tensor, offsets: Tensor | None) -> Tensor:

@@ -119,7 +119,8 @@ def read_like(source: Source, reader: Reader, columns: ColumnSettings, *, indexe
 
 
 def describe(schema: Schema) -> str:
-    parts = {"text": schema.text, "choices": schema.choices, "label": [schema.label] if schema.label else []}
+    label = [schema.label] if schema.label and schema.label not in schema.text else []
+    parts = {"text": schema.text, "choices": schema.choices, "label": label}
     return ", ".join(f"{role} in {' + '.join(map(quote, names))}" for role, names in parts.items() if names)
 
 

@@ -5,12 +5,16 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from truestep.core.patching import assigned, wrapped
+from truestep.core.patching import assigned, has_foreign_forward, wrapped
+from truestep.core.precision import computing_type
 from truestep.models.architectures import text_model
 from truestep.models.packed.adapters import is_plain_adapter, with_adapter
 from truestep.models.packed.interface import implementation_for
+from truestep.models.quantized import packing_of
+from truestep.models.slabs import by_slabs
 from truestep.models.vocabulary import fp32_logits
 
 
@@ -23,7 +27,8 @@ def sampling(model: Any) -> Iterator[None]:
             if config._attn_implementation == "sdpa" and text_model(model)._can_set_attn_implementation():
                 stack.enter_context(assigned(config, "_attn_implementation_internal", implementation_for(model)))
             adapters = ((one, partial(_adapted, one)) for one in modules if is_plain_adapter(one))
-            stack.enter_context(wrapped([(head, partial(_in_fp32, head)), *adapters]))
+            layers = ((one, partial(_dense, one)) for one in modules if _is_on_cpu(one) and one is not head)
+            stack.enter_context(wrapped([(head, partial(_in_fp32, head)), *adapters, *layers]))
             # Where single rows train, peft would copy the whole table for each token.
             tables = ((one, partial(_once, [])) for one in modules if hasattr(type(one), "get_merged_weights"))
             stack.enter_context(wrapped(tables, method="get_merged_weights"))
@@ -37,7 +42,24 @@ def without_routing(model: Any) -> AbstractContextManager[Any]:
 
 
 def _adapted(layer: Any, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    return with_adapter(layer, values)
+    if computing_type(values).itemsize == 2:
+        return with_adapter(layer, values)
+    (name,), rows = layer.lora_A.keys(), values.flatten(0, -2)
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    output = layer.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=layer.scaling[name])
+    return output.unflatten(0, values.shape[:-1])
+
+
+def _is_on_cpu(layer: Any) -> bool:
+    """Tell whether it is a linear layer on a CPU that nothing has changed, such as to pack its weight."""
+    return type(layer) is nn.Linear and layer.weight.is_cpu and not (has_foreign_forward(layer) or packing_of(layer))
+
+
+def _dense(layer: nn.Linear, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    if computing_type(values) != torch.float32:
+        return stock(values)
+    bias = None if layer.bias is None else layer.bias.float()
+    return by_slabs(values.flatten(0, -2), layer.weight, bias).unflatten(0, values.shape[:-1])
 
 
 def _in_fp32(head: Any, stock: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:

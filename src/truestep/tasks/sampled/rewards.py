@@ -16,11 +16,11 @@ from truestep.core.examples import Record, Schema
 from truestep.core.functions import is_code, load_function, source_digest
 from truestep.models.choose import choose_runner
 from truestep.models.digests import weights_digest
+from truestep.models.loading import Pretrained
 from truestep.models.runner import Runner
 from truestep.readers.conversation import ASSISTANT, Message
 from truestep.readers.formats.cells import listing
 from truestep.readers.prompts import Problem
-from truestep.tasks.hints import Pretrained
 from truestep.tasks.reward import TASK as REWARD_MODEL
 from truestep.tasks.sampled.answers import Answer
 from truestep.tasks.sampled.final_answers import is_right, library
