@@ -12,6 +12,7 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from typing import NamedTuple
@@ -43,12 +44,16 @@ def gsm8k(count):
 
 class Work(NamedTuple):
     title: str
-    rows: object
+    rows: Callable
     new_tokens: int
     updates: int
+    micro_batches: tuple[int, ...]  # The sizes to try for TRL. On GSM8K, 8 answers take 10 GB already.
 
 
-WORKS = {"sums": Work("sums, 20 new tokens", sums, 20, 6), "gsm8k": Work("GSM8K, 128 new tokens", gsm8k, 128, 3)}
+WORKS = {
+    "sums": Work("sums, 20 new tokens", sums, 20, 5, (8, 32)),
+    "gsm8k": Work("GSM8K, 128 new tokens", gsm8k, 128, 2, (8,)),
+}
 
 
 class Watch:
@@ -119,7 +124,6 @@ def run(tool, work, spreads, micro_batch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", help=f"some of {', '.join(WORKS)}")
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[8, 32], help="the sizes to try for TRL")
     options = parser.parse_args()
     print("| work | tool | s per update | against the fastest TRL | tokens in an answer | peak MB |")
     print("|---|---|--:|--:|--:|--:|")
@@ -127,7 +131,7 @@ def main():
         ways = {
             "truestep": (with_truestep, work, False, None),
             "truestep, where every answer has an advantage": (with_truestep, work, True, None),
-            **{f"TRL, {size} answers at a time": (with_trl, work, True, size) for size in options.micro_batches},
+            **{f"TRL, {size} answers at a time": (with_trl, work, True, size) for size in work.micro_batches},
         }
         results = {}
         for name, way in ways.items():  # Each in a process of its own, since a peak cannot be reset.

@@ -74,7 +74,7 @@ class Rollouts(BatchSource):
         if metrics["cut_off"] > 0.5 and not self._has_told_of_cuts:
             self._has_told_of_cuts, most = True, self.answerer.decoding.max_new_tokens
             warn(
-                f"{metrics['cut_off']:.0%} of the answers are cut off at {most} tokens, and are judged unfinished. "
+                f"{metrics['cut_off']:.0%} of the answers are cut off at {most} tokens, and are judged as they stand. "
                 "Raise --max-new-tokens, or ask for shorter answers in the prompts."
             )
         if "reward" not in metrics:
