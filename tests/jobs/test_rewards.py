@@ -57,6 +57,18 @@ def files(tmp_path, monkeypatch):
         ("180", "18", False),
         ("", "0", False),
         ("Paris.", "paris", True),
+        (r"\boxed{\text{Paris}}", "Paris", True),
+        ("85", "The answer is 85.", True),
+        ("So 47 + 38 = 85", "47 + 38 = 85", True),
+        ("1", "y = 2x+1", False),
+        ("18", "18 dollars", True),
+        (r"\boxed{0.00001}", "1e-05", True),
+        ("four", '["4", "four"]', True),
+        ("#### Answer\n85", "85", True),
+        ("\\boxed{85}\n#### Explanation\n2 steps", "85", True),
+        (r"The answer is $\frac{1}{2}$", "0.5", True),
+        (r"The answer is $\sqrt{2}$", "2", False),
+        ("It costs $3, and with tax $4.", "4", True),
         (r"\boxed{B}", "C", False),
     ],
 )
@@ -68,7 +80,7 @@ def test_final_answers(completion, answer, expected):
 def test_a_function_gets_what_trl_gives_it_and_the_rows_answer_is_no_target(model, as_chat, tmp_path):
     calls, tokenizer = [], transformers.AutoTokenizer.from_pretrained(model)
     prompt = [{"role": "system", "content": "no"}, {"role": "user", "content": "cat"}] if as_chat else "cat"
-    extras = {"answer": 7, "tests": ["a", "b"], "meta": {"level": 1.5, "hard": True}}
+    extras = {"answer": 7, "tests": ["a", "b"], "files": {"a.py": 1.5, "b": {}}, "completion": "c", "v1.0": None}
 
     async def reward(log_metric, **given):
         await asyncio.sleep(0)
@@ -133,6 +145,37 @@ def test_a_failing_reward_names_the_row_and_the_mended_run_resumes(model, fault,
     truestep.finetune(**job(model, tmp_path, reward=sound, resume=True, **settings))
     truestep.finetune(**job(model, tmp_path, "calm", reward=sound, **settings))
     torch.testing.assert_close(plain.weights(tmp_path / "run"), plain.weights(tmp_path / "calm"), rtol=0, atol=0)
+
+
+def test_an_earlier_rewards_scores_do_not_pick_the_model(model, tmp_path):
+    def inflated(completion_ids, trainer_state):
+        return [100 + len(ids) / (2 - trainer_state.global_step) for ids in completion_ids]
+
+    settings = {"steps": 4, "eval": [{"prompt": "cat"}], "holdout": None, "eval_every": 1}
+    with pytest.raises(truestep.RunError, match="ZeroDivisionError"):
+        truestep.finetune(**job(model, tmp_path, reward=inflated, **settings))
+    result = truestep.finetune(
+        **job(model, tmp_path, reward=lambda prompts: [0] * len(prompts), resume=True, **settings)
+    )
+    state = json.loads((tmp_path / "run/checkpoints/step-4/state.json").read_text())
+    assert result.details["selected_step"] >= 2 and [step for step, _ in state["evaluations"]] == [2, 3, 4]
+
+
+def test_prompts_without_room_leave_no_gaps_and_a_begun_answer_is_refused(model, tmp_path):
+    rows = job(model, tmp_path)["train"]
+    long = [row | {"prompt": row["prompt"] * 40} for row in rows]
+    truestep.finetune(**job(model, tmp_path, train=rows + long, max_length=80, steps=None, epochs=1))
+    assert [line["examples"] for line in plain.log(tmp_path / "run")] == [4, 4]
+    begun = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "Let me"}]
+    with pytest.raises(truestep.InputError, match="row 1: the prompt ends with the assistant's turn"):
+        truestep.finetune(**job(model, tmp_path, "other", train=[{"prompt": begun, "answer": 1}]))
+
+
+def test_pass_at_k_leaves_out_prompts_without_an_opinion(model, files, command, tmp_path):
+    (tmp_path / "half.py").write_text("def f(kind):\n    return [one % 2 or None for one in kind]")
+    flags = ["--reward", "half.py:f", "--samples", 2, "--max-new-tokens", 2, "--json"]
+    metrics = json.loads(command("evaluate", model, "rows.jsonl", *flags)[1])["metrics"]
+    assert metrics["reward"] == metrics["pass_at_1"] == 1
 
 
 def failing_job(**settings):

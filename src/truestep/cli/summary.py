@@ -46,8 +46,8 @@ def of_evaluation(scores: Mapping[str, Any]) -> str:
         title += f"; {scores['truncated']:,} cut at --max-length"
     lines += [title, *_metrics(scores)]
     if other := scores.get("against"):
-        lines += ["", str(other["model"]), *_metrics(other), "", "The first less that one, prompt by prompt"]
-        lines += _metrics(other["difference"])
+        lines += ["", f"{other['model']}, on {plural(other['examples'], 'example')}", *_metrics(other)]
+        lines += ["", "The first less that one, prompt by prompt", *_metrics(other["difference"])]
     if baseline := scores.get("baseline"):
         lines += ["", f"Always answering {baseline['label']!r} would give an accuracy of {baseline['accuracy']:.4f}."]
     if classes := scores.get("classes"):

@@ -150,7 +150,8 @@ def _check_trainable(reading: Reading) -> None:
         raise InputError(f"{reading.name}: no row has a label in {quote(schema.label or '')}.")
     if reading.records[0].target is None:
         raise InputError(
-            f"{reading.name}: found {describe(schema)} but no label column. Name it with --label. {USE_MAP}"
+            f"{reading.name}: found {describe(schema)} but no label column. Name it with --label. {USE_MAP} "
+            "Prompts alone need --reward or --on-policy."
         )
     if reading.unread:
         used, unread = " ".join(map(quote, schema.text)), quote(reading.unread[0])

@@ -7,10 +7,11 @@ from truestep.core.examples import Example
 from truestep.core.forward import Outputs, Request
 from truestep.core.messages import say, show
 from truestep.data.sources import Shuffled
+from truestep.data.tokens.store import ExampleStore
 from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.jobs.job import Job, open_job
-from truestep.jobs.prepared import Prepared, prepare
+from truestep.jobs.prepared import Data, Prepared, prepare
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.choose import choose_runner
 from truestep.models.loading import Pretrained
@@ -18,6 +19,7 @@ from truestep.models.peft_layers import adapters_off
 from truestep.models.runner import Runner
 from truestep.parallel.join import join
 from truestep.runs.folder import RunFolder
+from truestep.tasks.sampled.answers import has_room
 from truestep.tasks.sampled.judge import REWARDS_DIGEST, Judge
 from truestep.training.answer_evaluation import AnswerEvaluator, Showcase
 from truestep.training.answering import Answerer
@@ -33,6 +35,7 @@ def plan_sampled(given: FinetuneSettings, plan: Callable[[Job[FinetuneSettings],
     if given.teacher and job.pretrained.tokenizer.chat_template is None:
         _take_template(job.pretrained, Pretrained(given.teacher))
     prepared = prepare(job)
+    prepared = prepared._replace(data=_with_room(prepared.data))
     sets = [prepared.data.train, *prepared.data.evals.values(), *filter(None, [prepared.data.test])]
     show(world.on_main(lambda: [judge.check(prompts, prepared.task.schema) for prompts in sets])[0])
 
@@ -54,10 +57,17 @@ def plan_sampled(given: FinetuneSettings, plan: Callable[[Job[FinetuneSettings],
         spec,
         source=source,
         evaluator=evaluator,
-        resuming=replace(spec.resuming, contents=lambda _: contents),
+        resuming=replace(spec.resuming, contents=lambda _: contents, judge=contents[REWARDS_DIGEST]),
         products=replace(spec.products, illustrate=showcase.analysis),
         begin=begin,
     )
+
+
+def _with_room(data: Data) -> Data:
+    """Leave out the training prompts that have no room for an answer, so that every batch is full."""
+    rows = [row for row in range(len(data.train)) if has_room(data.train[row])]
+    digests = data.digests and data.digests._replace(train=data.digests.train[rows])
+    return replace(data, train=ExampleStore(data.train[row] for row in rows), digests=digests)
 
 
 def _take_template(student: Pretrained, teacher: Pretrained) -> None:

@@ -1,21 +1,25 @@
 """Reads prompts that the model answers by itself. A record's target is the row's `Problem`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
+from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.readers.chats import ChatReader
 from truestep.readers.conversation import ASSISTANT, Conversation, Json, Message
 from truestep.readers.formats import names
-from truestep.readers.formats.cells import Cells, text_of
-from truestep.readers.formats.unquoted import typed
+from truestep.readers.formats.cells import Cells, name_key, text_of
+from truestep.readers.formats.mapped import raw_of
+from truestep.readers.formats.tables import Row
 from truestep.readers.layouts import chat_columns
 from truestep.readers.layouts.columns import Clues, find_texts
 from truestep.readers.layouts.messages import holds_messages, prompt_in
 from truestep.readers.layouts.survey import Survey
 from truestep.readers.reader import IndexOf, RowParser
 
-_ANSWERS = ("answer", "finalanswer", "correctanswer", "groundtruth", "expectedanswer", "gold", "solution", "target")
+_ANSWERS = ("groundtruth", "finalanswer", "answer", "correctanswer", "expectedanswer", "gold", "solution", "target")
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,8 @@ class Problem:
     """What a reward may know of a row."""
 
     prompt: str | list[Json]  # A text or messages, as the row has it.
-    answer: str | None  # The row's own, which is no target.
-    columns: dict[str, Any]  # All others, with their types and their nesting.
+    answer: str | None  # The row's own, which is no target. Several are a list in JSON.
+    columns: dict[str, Any]  # As the file has them, with their types and their nesting.
     conversation: Conversation = field(repr=False)
     place: str = field(default="", repr=False)  # Neither is in a digest, since a file may move.
 
@@ -51,21 +55,28 @@ class PromptReader(ChatReader):
         return Schema(self.schema.task, prompt, label if clues.labelled else None)
 
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
-        schema, is_nested = self.schema, next(iter(survey.table)).raw is not None
+        schema, remark = self.schema, cache(survey.remark)
 
         def parse(cells: Cells) -> Record:
             asked = prompt_in(schema, cells)._replace(file=survey.table.name)
             answer = text_of(cells[schema.label]) if schema.label and schema.label not in schema.text else ""
             while asked.messages and asked.messages[-1].role == ASSISTANT:
+                if answer and name_key(schema.text[0]) == "prompt":
+                    raise InputError("the prompt ends with the assistant's turn. The model writes that, so remove it.")
+                if answer:
+                    remark("a chat's last turn is left out where it is the assistant's, since the model writes that")
                 asked, answer = asked.before(-1), answer or asked.messages[-1].content
             if not any(message.text.strip() for message in asked.messages if message.role != "system"):
                 return Record(())
             is_chat = holds_messages(cells[schema.text[0]])
             prompt = list(map(_as_dict, asked.messages)) if is_chat else asked.messages[-1].content
-            columns = _nested(cells) if is_nested else dict(cells)
-            return asked.record()._replace(target=Problem(prompt, answer or None, columns, asked))
+            return asked.record()._replace(target=Problem(prompt, answer or None, cells, asked))
 
         return parse
+
+    def placed(self, record: Record, row: Row) -> Record:
+        values = raw_of(row) if isinstance(row.raw, Mapping) else row.cells
+        return super().placed(record, row)._replace(target=replace(record.target, columns=dict(values)))
 
     def shown_target(self, record: Record) -> str | None:
         return record.target.answer
@@ -74,17 +85,3 @@ class PromptReader(ChatReader):
 def _as_dict(message: Message) -> Json:
     calls = {"tool_calls": list(message.calls)} if message.calls else {}
     return {"role": message.role, "content": message.content, **calls, **message.fields}
-
-
-def _nested(cells: Cells) -> dict[str, Any]:
-    whole: dict[str, Any] = {}
-    for name, cell in cells.items():
-        *path, last = name.split(".")
-        holder = whole
-        for key in path:
-            if not isinstance(holder.get(key), dict):
-                holder[key] = {}
-            holder = holder[key]
-        if cell != "" or last not in holder:
-            holder[last] = typed(cell)
-    return whole

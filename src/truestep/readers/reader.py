@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from truestep.core.errors import InputError
 from truestep.core.examples import Part, Record, Schema
 from truestep.readers.formats.cells import Cells
-from truestep.readers.formats.tables import Table
+from truestep.readers.formats.tables import Row, Table
 from truestep.readers.layouts import labels
 from truestep.readers.layouts.columns import Clues, find_texts_and_label
 from truestep.readers.layouts.exports import refuse_extractive_questions
@@ -79,6 +79,10 @@ class Reader(Part):
     def inputs(self, cells: Cells) -> Record:
         """Read a row without its target."""
         return Record(texts_in(cells, self.schema))
+
+    def placed(self, record: Record, row: Row) -> Record:
+        """Add to a parsed record what its row has beside the cells."""
+        return record._replace(place=row.place)
 
     def classes(self, record: Record) -> Sequence[int]:
         """List the classes that a record counts towards. The hold-out leaves some of each for training."""

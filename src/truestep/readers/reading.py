@@ -239,7 +239,7 @@ def _read_rows(reading: Reading, survey: Survey, reader: Reader, index_of: Index
             if reason := found if isinstance(found, str) else _fault(found, schema):
                 reading.left_out.setdefault(reason, []).append(row.place)
             elif isinstance(found, Record):
-                reading.records.append(found._replace(place=row.place))
+                reading.records.append(reader.placed(found, row))
                 usable[row.file] += 1
                 for name, cells in reading.identifiers.items():
                     cells.append(identifier_in(row, survey[name]) if name in survey.columns else "")

@@ -71,14 +71,15 @@ def evaluate_rewards(
         return answerer.judged(answerer.answers(own, options["samples"], "evaluation", None), None)[0]
 
     first, *others = (_resampler(tasks[place], answered(place), judge) for place in range(len(models)))
-    scores: dict[str, Any] = {"examples": len(rows), "truncated": len(reading.records) - len(rows), "seen": 0}
-    scores |= _scores(first, np.arange(len(rows)))
+    scores: dict[str, Any] = {"examples": len(rows), "left_out": len(reading.records) - len(rows), "seen": 0}
+    scores |= _scores(first, new := np.arange(len(rows)))
     if unseen := unseen_rows(reader, reading.records, (seen_by(models[0].name) or Seen()).trained, str(file)):
         new = np.flatnonzero(~unseen.is_seen[rows])
         scores |= {"seen": len(rows) - len(new), "unseen": {"examples": len(new), **_scores(first, new)}}
     for other in others:
-        theirs, difference = (_scores(one, np.arange(len(rows))) for one in (other, partial(_less, first, other)))
-        scores["against"] = {"model": settings.against, **theirs, "difference": difference}
+        compared = new if len(new) else np.arange(len(rows))  # Rows that it has trained on would flatter the first.
+        theirs, difference = (_scores(one, compared) for one in (other, partial(_less, first, other)))
+        scores["against"] = {"model": settings.against, "examples": len(compared), **theirs, "difference": difference}
     return scores
 
 
@@ -98,9 +99,16 @@ def _resampler(task: Task, groups: Sequence[Group], judge: Judge) -> Resampler:
         return min((value for name in wanted if not math.isnan(value := answer.rewards[name])), default=0) >= 1
 
     failures = [count - sum(map(passes, group.answers)) for group in groups]
+    is_judged = np.array([np.isfinite(group.rewards).any() for group in groups])
     sizes = [*(2**power for power in range(count.bit_length()) if 2**power < count), count]
     chances = {k: np.array([1 - math.comb(failed, k) / math.comb(count, k) for failed in failures]) for k in sizes}
-    return lambda rows: own(rows) | {f"pass_at_{k}": float(values[rows].mean()) for k, values in chances.items()}
+
+    def score(rows: NDArray[np.integer]) -> dict[str, float]:
+        judged = rows[is_judged[rows]]
+        means = {k: float(values[judged].mean()) if len(judged) else math.nan for k, values in chances.items()}
+        return own(rows) | {f"pass_at_{k}": mean for k, mean in means.items()}
+
+    return score
 
 
 def _less(first: Resampler, other: Resampler, rows: NDArray[np.integer]) -> dict[str, float]:

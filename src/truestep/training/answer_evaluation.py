@@ -35,7 +35,7 @@ class AnswerEvaluator:
         self.seen[id(prompts)] = [*self.seen.get(id(prompts), ())[:1], groups[:_SHOWN]]
         metrics = answerer.task.scorer.metrics(groups, 0)
         # A run takes a loss that is not finite for a model that has diverged.
-        loss = metrics["kl"] if "kl" in metrics else -np.nan_to_num(metrics["reward"]).item()
+        loss = metrics["kl"] if "kl" in metrics else 0 - np.nan_to_num(metrics["reward"]).item()
         return Evaluation({"loss": loss, **metrics}, groups)
 
     def _with_divergences(self, groups: Sequence[Group], objective: Any, engine: Engine) -> list[Group]:

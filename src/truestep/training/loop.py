@@ -241,7 +241,11 @@ class Loop:
         if self._clock is not None:
             self._clock.restart(self.seconds["saving"])
         with self.timing("saving"):
-            progress |= {"seconds": dict(self.seconds), "batches": self._source_state}
+            progress |= {
+                "seconds": dict(self.seconds),
+                "batches": self._source_state,
+                "judge": self.spec.resuming.judge,
+            }
             self.checkpointer.save(self.engine.updater.state_dict() | progress, is_best=is_best)
 
     def _finish_saving(self, *, wait: bool) -> None:
@@ -294,7 +298,10 @@ class Loop:
         self.spec.begin(self.engine, folder, self.state.total_steps)
         if isinstance(self.checkpointer, DiskCheckpointer) and (progress := self.checkpointer.load_newest()):
             self.state.step, self.state.stop_requested = progress["step"], progress["stopped"]
-            self.selection.evaluations.update(progress["evaluations"])
+            if progress.get("judge") == self.spec.resuming.judge:
+                self.selection.evaluations.update(progress["evaluations"])
+            elif progress["evaluations"]:
+                say("The reward has changed, so the evaluations so far no longer count towards the best model.")
             self.seconds.update(progress["seconds"])
             # Stepping the schedule again stores nothing, and so works for any scheduler.
             _advance(self.scheduler, self.state.step)

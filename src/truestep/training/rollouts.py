@@ -1,5 +1,6 @@
 """The batch source of a run on sampled answers. One update follows each batch of samples."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from truestep.core.messages import warn
 from truestep.data.plan import BatchPlan
 from truestep.data.sources import BatchSource
 from truestep.engine.engine import Engine
-from truestep.tasks.sampled.answers import REFERENCE, Group, has_room
+from truestep.tasks.sampled.answers import REFERENCE, Group
 from truestep.training.answering import Answerer
 
 ReferenceModel = Callable[[Sequence[Example], Request], Outputs]
@@ -48,14 +49,14 @@ class Rollouts(BatchSource):
 
     def _batch(self, step: int, engine: Engine) -> list[Example]:
         started, answerer, strategy = time.perf_counter(), self.answerer, engine.strategy
-        prompts = [prompt for row in self.plan.rows(step) if has_room(prompt := self.prompts[row])]
+        prompts = [self.prompts[row] for row in self.plan.rows(step)]
         groups = answerer.answers(prompts, answerer.task.schema.options["samples"], step, engine)
         groups, logged = answerer.judged(groups, engine, step, self._steps)
-        examples = answerer.objective.examples(groups) if groups else []
+        examples = answerer.objective.examples(groups)
         share = adjacent_share(examples, strategy.replica, strategy.replicas)
-        if self.reference is not None and examples:
+        if self.reference is not None:
             share = self._with_reference(share, examples[0], self.reference, engine)
-        metrics = logged | self._metrics(groups) if groups else {}
+        metrics = logged | self._metrics(groups)
         self._latest = len(prompts), time.perf_counter() - started, metrics
         return share
 
@@ -73,15 +74,19 @@ class Rollouts(BatchSource):
         metrics = self.answerer.task.scorer.metrics(groups, 0)
         if metrics["cut_off"] > 0.5 and not self._has_told_of_cuts:
             self._has_told_of_cuts, most = True, self.answerer.decoding.max_new_tokens
+            shortest = min(len(one.ids) for group in groups for one in group.answers if not one.is_finished)
             warn(
-                f"{metrics['cut_off']:.0%} of the answers are cut off at {most} tokens, and are judged as they stand. "
-                "Raise --max-new-tokens, or ask for shorter answers in the prompts."
+                f"{metrics['cut_off']:.0%} of the answers are cut off, and are judged as they stand. "
+                f"Raise {'--max-length' if shortest < most else f'--max-new-tokens from {most}'}, "
+                "or ask for shorter answers in the prompts."
             )
         if "reward" not in metrics:
             return metrics
+        if math.isnan(metrics["reward"]):
+            warn("no reward has an opinion on any answer of this batch, so it teaches nothing. Return numbers.")
         metrics["no_spread"] = fmean(not group.has_spread for group in groups)
         self._flat_in_a_row = self._flat_in_a_row + 1 if metrics["no_spread"] == 1 else 0
-        if self._flat_in_a_row == _MANY_UPDATES:
+        if self._flat_in_a_row == _MANY_UPDATES and not math.isnan(metrics["reward"]):
             warn(
                 f"for {_MANY_UPDATES} updates no prompt's rewards have had any spread, so there is nothing to learn "
                 f"from. Their mean is {metrics['reward']:.3g}. Give partial credit, other prompts, more --samples or a "

@@ -35,6 +35,7 @@ class Resuming:
     derived: Sequence[str] = ()  # The settings that were not given, and follow from others.
     migration: Migration = field(default_factory=Migration)
     how: str = "Run it again with resume=True to continue."
+    judge: str | None = None  # The digest of any code of the user's by which evaluations score.
 
     def identity(self, config: Mapping[str, Any], engine: Engine | None) -> dict[str, dict[str, Any]]:
         return self.migration.identity(identity_of(config, self.contents(engine), self.migration.digests))

@@ -18,7 +18,7 @@ def mapped(table: Table, function: Callable[[Any], Any]) -> Table:
     for row in table:
         unit, count = row.unit, count + 1
         try:
-            result = function(_raw(row))
+            result = function(raw_of(row))
             is_many = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes)
             rows = [one for one in (result if is_many else [result]) if one is not None]
         except Exception as error:
@@ -32,7 +32,7 @@ def mapped(table: Table, function: Callable[[Any], Any]) -> Table:
     return from_objects(table.name, unit, lambda: made)
 
 
-def _raw(row: Row) -> Any:
+def raw_of(row: Row) -> Any:
     if row.raw is None:
         return dict(row.cells)
     return typed(as_cell(row.raw)) if row.original is not None else copy.deepcopy(row.raw)

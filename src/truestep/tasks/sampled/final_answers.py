@@ -7,13 +7,14 @@ from functools import lru_cache
 from typing import Any
 
 from truestep.core.errors import require
+from truestep.readers.formats.cells import list_of, text_of
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-_NUMBER = re.compile(rf"(?:(?<![\w)])[-−]\$?)?(?:{_DIGITS})(?:/[1-9]\d*)?")
+_NUMBER = re.compile(rf"(?:(?<![\w)])[-−]\$?)?(?:{_DIGITS})(?:/[1-9]\d*|[eE][-+]?\d\d?\b)?")
+_FORMULA = re.compile(r"\$+([^$\n]*\\[^$\n]*)\$+|\\[(\[](.*?)\\[)\]]|(\\(?:[dt]?frac|sqrt)(?:\{[^{}]*\})+)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _LONGEST = 300  # Characters of an expression. The library may take very long over more.
 _SECONDS = 5
-_PROSE = 5  # Words. A row's answer with as many is a worked solution.
 
 
 def library() -> Any:
@@ -21,34 +22,45 @@ def library() -> Any:
 
 
 def is_right(completion: str, answer: str) -> bool:
-    is_worked = len(re.findall(r"(?<!\\)\b[^\W\d_]{2,}", answer)) >= _PROSE
-    expected = _marked(answer) or (_last_number(answer) if is_worked else None) or answer
-    found = _marked(completion)
-    if found is None and _plain(completion) != _plain(expected):
-        found = _last_number(completion)
-    return _are_equal(_plain(found or completion), _plain(expected))
+    """Tell whether the completion ends in the row's answer, or in one of them if the row lists several."""
+    found = _marked(completion) or _last_value(completion) or completion
+    accepted = list(map(text_of, list_of(answer) or ())) if answer.startswith('["') else []
+    return any(
+        _plain(completion) == _plain(one) or _are_equal(_plain(found), _plain(_expected(one)))
+        for one in (answer, *accepted)
+    )
+
+
+def _expected(answer: str) -> str:
+    """Find the final answer of a row's, which may be a worked solution, a sentence or an amount with its unit."""
+    is_sentence = re.search(r"(?<![\\\w{])[^\W\d_]{2,}\b|=\s*[-−]?[\d.,]+\s*$", answer)
+    return _marked(answer) or (_last_value(answer) if is_sentence else None) or answer
 
 
 def _marked(text: str) -> str | None:
     """Find what stands after the last #### or in the last box, whichever comes later."""
     box, hashes = next(reversed(list(_BOX.finditer(text))), None), text.rfind("####")
-    if box is not None and box.start() > hashes:
+    line, _, rest = text[hashes + 4 :].strip().partition("\n") if hashes >= 0 else ("", "", "")
+    is_heading = rest and _value(_plain(line)) is None  # As in Markdown.
+    if box is not None and (box.start() > hashes or is_heading):
         depth = 1
         for brace in re.finditer("[{}]", text[box.end() :]):
             if not (depth := depth + (1 if brace[0] == "{" else -1)):
                 return text[box.end() :][: brace.start()]
-    line = text[hashes + 4 :].strip().partition("\n")[0] if hashes >= 0 else ""
-    # Units may follow a number, and in Markdown the hashes begin a heading.
-    is_number_with_words = len(_NUMBER.findall(line)) == 1 and not re.search(r"[\\^*+=(]|\d[a-z]", line.strip("* "))
-    is_heading = "\n" in text[hashes + 4 :].strip() and _value(_plain(line)) is None and len(line.split()) > 1
-    return None if is_heading else _last_number(line) if is_number_with_words else line or None
+    has_unit = len(_NUMBER.findall(line)) == 1 and not re.search(r"[\\^*+=(]|\d[a-z]", line.strip("* "))
+    return None if is_heading else _last_value(line) if has_unit else line or None
 
 
-def _last_number(text: str) -> str | None:
-    return next(reversed(_NUMBER.findall(text)), None)
+def _last_value(text: str) -> str | None:
+    """Find the last number, or the formula that it is part of."""
+    if (number := next(reversed(list(_NUMBER.finditer(text))), None)) is None:
+        return None
+    around = (one for one in _FORMULA.finditer(text) if one.start() <= number.start() < one.end())
+    return next((one[one.lastindex or 0].rpartition("=")[2] for one in around), number[0])
 
 
 def _plain(text: str) -> str:
+    text = re.sub(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1", text)
     return re.sub(r"\\?\$", "", text).replace("−", "-").strip().removesuffix(".").strip().casefold()
 
 

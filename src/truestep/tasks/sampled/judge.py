@@ -20,7 +20,7 @@ from truestep.readers.formats.cells import listing
 from truestep.readers.layouts.messages import SYSTEM, TOOLS, plays
 from truestep.readers.prompts import Problem
 from truestep.tasks.sampled.answers import Group
-from truestep.tasks.sampled.rewards import Call, Function, Reward, RowAnswer, load_reward
+from truestep.tasks.sampled.rewards import Call, Function, Reward, RowAnswer, column_names, load_reward
 from truestep.tasks.settings import RewardSettings
 
 REWARDS_DIGEST = "source of --reward"
@@ -50,7 +50,7 @@ class Judge:
             reward.check(problems)
         kinds = set(map(type, self.rewards.values()))
         read = {name.partition(".")[0] for name in (*schema.text, *[schema.label or ""] * (RowAnswer in kinds))}
-        others = [name for name in problems[0].columns if name not in read and not plays(name, _OF_PROMPT)]
+        others = [name for name in column_names(problems) if name not in read and not plays(name, _OF_PROMPT)]
         what = "Reward functions also get" if Function in kinds else "Of the rows, not used"
         notes = [Note(f"{what}: {listing(others, 300)}.")] if others else []
         if RowAnswer in kinds and (lacking := [problem.place for problem in problems if not problem.answer]):

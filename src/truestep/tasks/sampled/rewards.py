@@ -14,6 +14,8 @@ import torch
 from truestep.core.errors import InputError, located
 from truestep.core.examples import Record, Schema
 from truestep.core.functions import is_code, load_function, source_digest
+from truestep.core.messages import warn
+from truestep.core.settings import suggestion
 from truestep.models.choose import choose_runner
 from truestep.models.digests import weights_digest
 from truestep.models.loading import Pretrained
@@ -53,11 +55,17 @@ class Reward(Protocol):
         """Return a number or None for each answer."""
 
 
+def column_names(problems: Sequence[Problem]) -> list[str]:
+    return list(dict.fromkeys(name for problem in problems for name in problem.columns))
+
+
 def load_reward(given: Any, device: torch.device) -> Reward:
     if given == ANSWER:
         return RowAnswer()
     if is_code(given) or str(given).lower().endswith(".py"):
         return Function(given)
+    if not Path(given).exists() and (hint := suggestion(str(given), [ANSWER])):
+        raise InputError(f"--reward {given}: no such model.{hint}")
     with located(f"--reward {given}"):
         return Model(given, device)
 
@@ -70,7 +78,8 @@ class RowAnswer(Reward):
 
     def check(self, problems: Sequence[Problem]) -> None:
         if not any(problem.answer for problem in problems):
-            raise InputError(f"--reward {ANSWER} needs each row's own answer, and none has one. Name it with --label.")
+            lack = f"--reward {ANSWER} needs each row's own answer, and none here has one"
+            raise InputError(f"{problems[0].place}: {lack}. Name it with --label.")
 
     def __call__(self, call: Call) -> list[bool | None]:
         pairs = zip(call.answers, call.problems, strict=True)
@@ -83,10 +92,12 @@ class Function(Reward):
         bare = getattr(self._function, "func", self._function)
         self.name = getattr(bare, "__name__", type(bare).__name__).strip("<>")
         self._parameters = inspect.signature(self._function).parameters.values()
+        self._columns: dict[str, None] = {}  # Of all rows that it has checked.
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def check(self, problems: Sequence[Problem]) -> None:
-        known = dict.fromkeys([*_OF_EVERY_CALL[:3], *problems[0].columns])
+        self._columns |= dict.fromkeys(name for name in column_names(problems) if name != "prompt")
+        known = dict.fromkeys([*_OF_EVERY_CALL[:3], *self._columns])
         for one in self._parameters:
             is_required = one.default is one.empty and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
             if is_required and one.name not in (*known, *_OF_EVERY_CALL):
@@ -97,8 +108,7 @@ class Function(Reward):
 
     def __call__(self, call: Call) -> Any:
         problems, answers = call.problems, call.answers
-        columns = {name for problem in problems for name in problem.columns} - {"prompt", "completion"}
-        given: dict[str, Any] = {name: [problem.columns.get(name) for problem in problems] for name in columns}
+        given: dict[str, Any] = {name: [problem.columns.get(name) for problem in problems] for name in self._columns}
         given["prompts"] = [problem.prompt for problem in problems]
         given["completions"] = [
             answer.text if isinstance(problem.prompt, str) else [{"role": ASSISTANT, "content": answer.text}]
@@ -132,11 +142,16 @@ class Model(Reward):
         self.name = folder.resolve().parent.name if folder.name in ("model", "adapter") else folder.name
         self.digest = weights_digest(pretrained.name)
         self._runner: Runner | None = None
+        self._has_cut = False
 
     def __call__(self, call: Call) -> list[float]:
         pairs = zip(call.problems, call.answers, strict=True)
         chats = (problem.conversation.then(Message(ASSISTANT, answer.text)) for problem, answer in pairs)
-        examples = list(self._encoder([Record((), details={"answer": chat}) for chat in chats]).examples)
+        store, truncated, _ = self._encoder([Record((), details={"answer": chat}) for chat in chats])
+        examples = list(store)
+        if truncated and not self._has_cut:
+            self._has_cut, length = True, self._encoder.schema.max_length
+            warn(f"the reward model {self.name} reads only {length} tokens, and some chats are longer than that.")
         if self._runner is None:
             self._runner = choose_runner(self._model, examples[:3], self._model.device).install()
         with self._runner.inferring():
