@@ -109,7 +109,7 @@ STOCK = {
 }
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [task for task in TASKS if not task.startswith("image-")])  # Those have their own.
 def test_stock_libraries_give_our_predictions(task, tmp_path):
     save, rows, stock = STOCK[task]
     start = save(tmp_path / "start")

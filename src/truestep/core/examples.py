@@ -77,6 +77,7 @@ class Record(NamedTuple):
     details: Any = None  # What a task reads beside the texts, such as a conversation's tools.
     place: str | None = None  # Such as "line 3".
     group: str | None = None  # Rows that share it are held out together. If None, those that share their texts.
+    pictures: tuple[Any, ...] = ()  # The `Picture`s whose marks are in the texts, in order.
 
 
 class Tokens(NamedTuple):
@@ -93,7 +94,8 @@ class Example(NamedTuple):
     row: int  # Its place in the data set, which keys its randomness.
     sequences: tuple[Tokens, ...]
     target: Any  # As in `Record`; an array with one entry for each position read, where positions are read.
-    # Further inputs by name. Each has an entry for each sequence: one value, or an array with a row for each token.
+    # Further inputs by name. Each has an entry for each sequence: one value, an array with a row for each token, or
+    # a tuple of objects.
     extras: Mapping[str, Any] = {}
 
     @property

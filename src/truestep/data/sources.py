@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from truestep.core.callbacks import StepResult
 from truestep.core.examples import Example, Examples
 from truestep.data.plan import BatchPlan, balanced_shares
+from truestep.data.tokens.picture_processor import decoding_ahead
 
 
 class CurrentModel(Protocol):
@@ -50,7 +51,7 @@ class Shuffled(BatchSource):
         self.examples, self.plan, self.prepare, self.steps_per_epoch = examples, plan, prepare, plan.steps_per_epoch
 
     def batches(self, steps: range, model: CurrentModel) -> Iterator[list[Example]]:
-        return (share_of(self.whole_batch(step), model) for step in steps)
+        return (decoding_ahead(share_of(self.whole_batch(step), model)) for step in steps)
 
     def whole_batch(self, step: int) -> list[Example]:
         return [self.prepare(self.examples[row], self.plan.seed, step) for row in self.plan.rows(step)]

@@ -19,6 +19,7 @@ from truestep.data.settings import DataSettings
 from truestep.data.unseen import Unseen, unseen_rows
 from truestep.readers.formats.cells import USE_MAP, listing, quote
 from truestep.readers.formats.hub import other_splits
+from truestep.readers.formats.picture_folders import is_folder, other_parts
 from truestep.readers.formats.set_names import named_sets
 from truestep.readers.layouts.identifiers import NO_GROUP
 from truestep.readers.reader import Reader
@@ -62,6 +63,9 @@ def load_splits(
     folds = getattr(settings, "folds", None)
     wants_evals = not settings.eval and settings.holdout is None and not folds
     own_evals, own_test = other_splits(sources_in(settings.train), evals=wants_evals, test=settings.test is None)
+    if len(folders := sources_in(settings.train)) == 1 and is_folder(folders[0]):
+        own_evals, own_test = other_parts(folders[0])
+        own_evals = own_evals if wants_evals else ()
     source, sources, metric = settings.train, named_sets(settings.eval or own_evals), None
     if settings.glue:
         glue, folder = GLUE[settings.glue], Path(settings.data or "")

@@ -49,7 +49,9 @@ def _head(given: FinetuneSettings, prepared: Prepared) -> dict[str, Any]:
     task, head_init = prepared.task, given.head_init
     if head_init == "auto":
         few_rows = len(prepared.data.train) < _ENOUGH_ROWS_PER_OUTPUT * len(task.head.output_names)
-        head_init = "probe" if few_rows and against_probe(prepared) is None else "random"
+        head_init = (
+            "probe" if (few_rows or task.schedule.always_probes) and against_probe(prepared) is None else "random"
+        )
     # For a pair, the first token does better: that is where pretraining compares two texts.
     gains = head_init == "probe" and len(task.schema.text) == 1 and against_mean(given, prepared) is None
     averages = task.head.pooled and averaging_block(prepared.loaded.model) is not None

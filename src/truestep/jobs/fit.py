@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from truestep.core.examples import Examples, targets_of
 from truestep.core.functions import source_digest
 from truestep.core.messages import Note
+from truestep.core.pictures import described
 from truestep.core.settings import IN_MEMORY, flag
 from truestep.data.plan import BatchPlan
 from truestep.data.sources import Shuffled
@@ -33,6 +34,7 @@ from truestep.training.spec import Products, Resuming, RunSpec
 from truestep.training.task_loss import Teacher, own_loss_differs, task_loss
 
 Kind = TypeVar("Kind", bound=JobSettings)
+_SHOWN_PICTURES = 8
 
 
 def complete(given: Kind, prepared: Prepared, **found: Any) -> Kind:
@@ -48,7 +50,7 @@ def plan_run(job: Job[Any], settings: JobSettings, prepared: Prepared, teacher: 
     plan = BatchPlan(len(data.train), settings.batch_size, settings.seed)
     training = replace(task, objective=task.objective.for_training(settings, targets_of(data.train)))
     source = Shuffled(data.train, plan, training.objective.prepare)
-    samples = source.whole_batch(0)[:3]
+    samples = [*source.whole_batch(0)[:3], *prepared.data.pictured]
     difference = own_loss_differs(model, task, samples[0])
     loss, lora, notes = task_loss(prepared.loaded, training, samples, settings, data.train, teacher)
     if difference:
@@ -106,7 +108,9 @@ def _analysis(task: Task, data: Data, outcomes: Sequence[Outcome]) -> dict[str, 
     for mistake in analysis.get("mistakes", ()):
         record = data.shown[rows[mistake.pop("row")]]
         choices = (f"{index}: {choice}" for index, choice in enumerate(record.choices))
-        mistake["text"] = " | ".join((*record.texts, *choices))
+        mistake |= described(record._replace(texts=(*record.texts, *choices)))
+    if not analysis.get("mistakes") and (pictured := [record for record in data.shown if record.pictures]):
+        analysis["pictures"] = list(map(described, pictured[:_SHOWN_PICTURES]))
     return analysis
 
 

@@ -1,6 +1,7 @@
 """`truestep inspect`: how a file is read."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 from itertools import groupby
@@ -9,6 +10,7 @@ from typing import Any
 from truestep.core.errors import InputError
 from truestep.core.examples import Record
 from truestep.core.messages import plural, show
+from truestep.core.pictures import named, views_of
 from truestep.core.settings import Source
 from truestep.readers.formats.cells import listing, quote
 from truestep.readers.reader import Reader
@@ -19,6 +21,7 @@ from truestep.tasks.table import TASKS, readers, task_for, trained_for
 
 SHOWN_ROWS = 3
 SHOWN_CLASSES = 30
+_RUN = re.compile(r"(<[^<>]+>)\1{3,}")  # Of a picture's tokens.
 
 
 def inspect(
@@ -44,8 +47,10 @@ def inspect(
         "labels": {name: counts[index] for index, name in enumerate(schema.labels)},
         "first": _shown(records[0], reading.reader) if records else None,
     }
+    if pictures := [picture for record in records for picture in record.pictures]:
+        summary["pictures"] = {"count": len(pictures), "distinct": len(set(pictures))}
     refuse_idle(task.encoder, task.name, {"chat_template": chat_template})
-    if pretrained and records and (schema.label or not task.head.vocabulary):
+    if pretrained and not pretrained.sees_only_pictures and records and (schema.label or not task.head.vocabulary):
         summary["tokens"] = _tokens(reading, pretrained)
     print(json.dumps(summary) if as_json else "\n".join(_lines(reading, summary)))
 
@@ -53,7 +58,8 @@ def inspect(
 def _shown(record: Record, reader: Reader) -> dict[str, Any]:
     label = None if record.target is None else reader.shown_target(record)
     choices = {"choices": list(record.choices)} if record.choices else {}
-    return {"text": list(record.texts), "label": label, **choices, **reader.shown_details(record)}
+    texts = [named(text, record.pictures) for text in record.texts]
+    return {"text": texts, "label": label, **choices, **reader.shown_details(record)}
 
 
 def _open(model: str, chat_template: str | None) -> Any:
@@ -73,6 +79,8 @@ def _tokens(reading: Reading, pretrained: Any) -> dict[str, Any]:
     show(notes)
     first = [tokenizer.convert_ids_to_tokens(sequence.ids.tolist()) for sequence in examples[0].sequences]
     summary = {"mean": round(float(examples.lengths.mean()), 1), "most": int(examples.lengths.max()), "first": first}
+    if counts := [view.tokens for example in examples for view in views_of(example)[0]]:
+        summary["in_a_picture"] = {"mean": round(sum(counts) / len(counts), 1), "most": max(counts)}
     if any(sequence.read is not None for sequence in examples[0].sequences):
         head = task_for(reading.schema).head
         positions: Any = [
@@ -96,12 +104,20 @@ def _marked(ids: list[int], trained: list[int], tokenizer: Any, joined: bool) ->
     return "".join(f"«{text}»" if is_trained else text for is_trained, text in texts)
 
 
+def _counted(run: re.Match[str]) -> str:
+    return f"{run[1]}×{len(run[0]) // len(run[1])}"
+
+
 def _lines(reading: Reading, summary: dict[str, Any]) -> list[str]:
     lines = [reading.account()]
     for role in ("text", "choices", "label", "task"):
         if summary[role] or role != "choices":
             value = summary[role] or "none"
             lines.append(f"{role:<8} {listing([value] if isinstance(value, str) else value)}")
+    if pictures := summary.get("pictures"):
+        each = summary.get("tokens", {}).get("in_a_picture")
+        of_each = f", with {each['mean']} tokens on average and {each['most']:,} at most" if each else ""
+        lines.append(f"pictures {pictures['count']:,}, of which {pictures['distinct']:,} differ{of_each}")
     if counts := Counter(summary["labels"]):
         lines += ["", plural(len(counts), "class", "classes") + ":"]
         lines += [f"{count:>9,}  {listing([name])}" for name, count in counts.most_common(SHOWN_CLASSES)]
@@ -112,13 +128,16 @@ def _lines(reading: Reading, summary: dict[str, Any]) -> list[str]:
     for record in reading.records[:SHOWN_ROWS]:
         label = _shown(record, reading.reader)["label"]
         target = "" if label is None else f" -> {listing(map(str, label if isinstance(label, list) else [label]))}"
-        lines.append("  " + " ".join(quote(text, 100) for text in record.texts) + target)
+        lines.append("  " + " ".join(quote(named(text, record.pictures), 100) for text in record.texts) + target)
         lines += [
             f"    {name}: {listing(map(str, items))}" for name, items in reading.reader.shown_details(record).items()
         ]
         lines += [f"    {index}: {quote(choice, 100)}" for index, choice in enumerate(record.choices)]
     if tokens := summary.get("tokens"):
         lines += ["", f"Tokens in a row: {tokens['mean']} on average, {tokens['most']:,} at most. The first row's:"]
-        lines += ["  " + quote(text, 5000)[1:-1] for text in tokens.get("marked") or map(" ".join, tokens["first"])]
+        lines += [
+            "  " + quote(_RUN.sub(_counted, text), 5000)[1:-1]
+            for text in tokens.get("marked") or map(" ".join, tokens["first"])
+        ]
         lines += ["The loss counts the tokens in «» alone."] if "marked" in tokens else []
     return lines

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from truestep.core.errors import InputError
 from truestep.core.yaml_file import read_mapping
+from truestep.data.tokens.picture_processor import MAX_IMAGE_SIZE
 from truestep.jobs.saved_settings import with_defaults
 from truestep.jobs.settings import JobSettings
 from truestep.models.loading import Pretrained
@@ -43,6 +44,8 @@ def open_job(given: Kind) -> Job[Kind]:  # type: ignore[misc]
                 raise InputError(f"this run would replace {source}, which it starts from. Choose another --out.")
     pretrained = Pretrained(given.model, getattr(given, "chat_template", None))
     pretrained.quantize, pretrained.is_sharded = given.quantize, given.splits_weights
+    if (longest := getattr(given, "max_image_size", None)) and not pretrained.sees_only_pictures:
+        pretrained.tokenizer.init_kwargs[MAX_IMAGE_SIZE] = longest
     with reading(pretrained.name, "tokenizer"):
         companion_files(pretrained.tokenizer)  # They are fetched now, and not when the run ends.
     return Job(given, pretrained, migration, started)

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Examples, Record, Schema, targets_of
+from truestep.core.examples import Example, Examples, Record, Schema, targets_of
 from truestep.core.messages import Note, show
+from truestep.core.pictures import first_pictured
+from truestep.core.settings import flag
 from truestep.data.digests import row_digests
 from truestep.data.splits import Splits, load_splits
 from truestep.jobs.job import Job
@@ -20,6 +22,7 @@ from truestep.models.loading import Loaded, Pretrained
 from truestep.parallel.join import join
 from truestep.serving.generated import with_text_scores
 from truestep.tasks.parts.encoder import refuse_idle
+from truestep.tasks.parts.head import HEADLESS
 from truestep.tasks.sampled.answers import Taught
 from truestep.tasks.scores.texts import scoring_libraries
 from truestep.tasks.table import readers, task_for, task_named, trained_for
@@ -43,6 +46,11 @@ class Data:
     digests: RowDigests | None = None  # A corpus has none.
     notes: Sequence[Note] = ()
     is_mixed: bool = False  # Whether some rows have other columns than the schema names.
+
+    @property
+    def pictured(self) -> list[Example]:
+        """One example with a picture, if any set has one."""
+        return first_pictured(self.train, *self.evals.values(), self.test)
 
 
 class Prepared(NamedTuple):
@@ -108,9 +116,8 @@ def load_model_for(job: RowJob, data: Data) -> Prepared:
     replacing = [] if added else _other_head(old, task)
     # A rate that is the task's default holds for this run alone, and stays out of the saved config.
     dropout = None if given.dropout == task.defaults.get("dropout") else given.dropout
-    loaded = pretrained.load(
-        task.head, task.head.output_names, seed=given.seed, dropout=dropout, renew_head=bool(replacing), added=added
-    )
+    how: Any = {"dropout": dropout, "renew_head": bool(replacing), "added": added, "seeing": _seeing(job, data)}
+    loaded = pretrained.load(task.head, task.head.output_names, seed=given.seed, **how)
     if loaded.new and (bias := task.head.initial_bias(targets_of(data.train))) is not None:
         loaded.start_outputs_at(bias)
     if task.thresholds:  # A head that is kept keeps its thresholds, as it would in its bias.
@@ -140,9 +147,28 @@ def _fitted(job: RowJob, splits: Splits) -> Schema:
     return job.migration.schema(task.encoder.fitted(pretrained, length, splits.train), pretrained.tokenizer)
 
 
+def _seeing(job: RowJob, data: Data) -> str | None:
+    """Say how far towards the pictures a chat model trains, and refuse what does not go with the data's pictures."""
+    given: Any = job.given
+    is_chat = not job.pretrained.sees_only_pictures
+    has_any, trains_on_any = data.pictured, first_pictured(data.train)
+    if has_any and not isinstance(given, FinetuneSettings):
+        raise InputError(f"{given.job} takes no pictures.")
+    for name, has_effect in {"train_vision": trains_on_any, "max_image_size": has_any}.items():
+        if getattr(given, name, None) and not (has_effect and is_chat):
+            raise InputError(f"{flag(name)} has no effect, since these rows are no chats with pictures. Leave it out.")
+    if has_any and (given.pipeline_stages > 1 or given.tensor_parallel > 1 or given.strategy == "deepspeed"):
+        raise InputError("pipelines, tensor parallelism and DeepSpeed take no pictures. Use --strategy fsdp.")
+    if given.quantize and not is_chat:
+        raise InputError("--quantize is for language models, and this one reads pictures alone. Leave it out.")
+    return None if not trains_on_any else "tower" if given.train_vision else "connector"
+
+
 def _other_head(old: Schema | None, task: Task) -> list[Note]:
     """Return a note if the model's head has outputs that mean something else, though their number may fit."""
-    if old is None or any(head.vocabulary or head.bare for head in (task.head, task_named(old.task).head)):
+    if old is None or HEADLESS in old.options:
+        return []
+    if any(head.vocabulary or head.bare for head in (task.head, task_named(old.task).head)):
         return []
     if (old.task, old.labels) == (task.name, task.schema.labels) or old.task in task.head.keeps:
         return []

@@ -6,6 +6,7 @@ from dataclasses import replace
 from truestep.core.examples import Example
 from truestep.core.forward import Outputs, Request
 from truestep.core.messages import say, show
+from truestep.core.pictures import first_pictured
 from truestep.data.sources import Shuffled
 from truestep.data.tokens.store import ExampleStore
 from truestep.engine.engine import Engine
@@ -88,6 +89,11 @@ def _reference(job: Job[FinetuneSettings], spec: RunSpec, runner: Runner) -> Ref
         return without_adapters
     say("Holding a frozen copy of the starting model, for --kl-weight.")
     model = job.pretrained.load_trained(spec.task.head, narrow=True).requires_grad_(False).to(runner.device)
-    copy = choose_runner(model, spec.source.whole_batch(0)[:3], runner.device, packing=not job.given.no_packing)
+    copy = choose_runner(
+        model,
+        [*spec.source.whole_batch(0)[:3], *first_pictured(spec.source.examples)],
+        runner.device,
+        packing=not job.given.no_packing,
+    )
     copy.sample_at(runner.temperature)
     return copy.install()

@@ -63,6 +63,13 @@ class HeadSettings(Settings, title="model"):
     )
 
 
+class PictureSettings(Settings, title="model"):
+    train_vision: bool = setting(False, "For chats with pictures: train the vision tower too, or adapters on it.")
+    max_image_size: int | None = setting(
+        None, "For chats with pictures: scale each down to this longer side. It is saved with the model.", at_least=16
+    )
+
+
 class SamplingSettings(RewardSettings, title="methods"):
     on_policy: bool = setting(False, "Follow the teacher on answers that the model samples itself.", needs=("teacher",))
 
@@ -83,7 +90,7 @@ class SamplingSettings(RewardSettings, title="methods"):
 
 
 class FinetuneSettings(
-    SamplingSettings, TaskSettings, HeadSettings, FoldSettings, TaskColumns, DataSettings, JobSettings
+    SamplingSettings, TaskSettings, PictureSettings, HeadSettings, FoldSettings, TaskColumns, DataSettings, JobSettings
 ):
     job = "finetune"
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import transformers
 from torch import nn
 
 # Below a block: the modules that treat each token alone and feed no key or value, under their usual names.
@@ -36,6 +37,16 @@ def architecture_of(model: Any) -> Architecture:
         read_after="encoder" if hasattr(body, "pooler") and hasattr(body, "encoder") else "",
         positions_follow_padding=any(getattr(table, "padding_idx", None) is not None for table in positions),
     )
+
+
+def sees_only_pictures(config: Any) -> bool:
+    """Tell whether it is the config of a model that classifies pictures, or could, and reads no text."""
+    is_for_pictures = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    return is_for_pictures and not hasattr(config.get_text_config(), "vocab_size")
+
+
+def word_table(model: Any) -> Any:
+    return None if sees_only_pictures(model.config) else model.get_input_embeddings()
 
 
 def text_model(model: Any) -> Any:

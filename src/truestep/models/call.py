@@ -21,6 +21,7 @@ class Call:
     states: Tensor | None = None  # The last block's input, if it is wanted.
     loss: Tensor | None = None  # The chunked vocabulary loss: summed, or at each position read.
     head: Any = None  # What the head has been given, if that is wanted.
+    features: Tensor | None = None  # Of a pack's pictures, a row for each of their tokens.
     on_rows_read: bool = False  # Whether the hidden states have been cut to the rows that the loss reads.
     uses: dict[str, int] = field(default_factory=dict)  # How often each block and dropout module has run.
 

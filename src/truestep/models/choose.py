@@ -15,13 +15,22 @@ from truestep.core.examples import Example
 from truestep.core.forward import Request
 from truestep.core.messages import Note
 from truestep.core.patching import assigned, in_mode
-from truestep.models.architectures import is_encoder_decoder, text_model
+from truestep.models.architectures import is_encoder_decoder, sees_only_pictures, text_model
 from truestep.models.dropout import dropout_rate
 from truestep.models.encoder_decoder.packed import PackedPairRunner
 from truestep.models.encoder_decoder.padded import PaddedPairRunner
+from truestep.models.packed.pictured import PicturedRunner
 from truestep.models.packed.runner import PackedRunner
 from truestep.models.padded import PaddedRunner
-from truestep.models.probe import abridged, probe_from, short_windows, with_another_first, with_common_start
+from truestep.models.pictures.classifier import PictureRunner
+from truestep.models.probe import (
+    abridged,
+    picture_probe,
+    probe_from,
+    short_windows,
+    with_another_first,
+    with_common_start,
+)
 from truestep.models.runner import Runner
 
 _LARGE_LOGIT = 30.0  # As in a trained model.
@@ -35,12 +44,14 @@ def choose_runner(
 
     `options` are those of `Runner`.
     """
-    probe, padded = probe_from(samples), _padded(model, device=device, **options)
+    if sees_only_pictures(model.config):
+        return PictureRunner(model, device=device, **options)
+    probe, pictured, padded = probe_from(samples), picture_probe(samples), _padded(model, device=device, **options)
     runner: Runner = padded
-    with abridged(model, device):
+    with abridged(model, device, towers=bool(pictured)):
         if not packing:
             runner.notes.append(Note("Running padded, as --no-packing asks."))
-        elif isinstance(outcome := _try_packing(padded, probe, options), str):
+        elif isinstance(outcome := _try_packing(padded, probe, pictured, options), str):
             runner.notes.append(Note(f"Running padded: packed, this {model.config.model_type} model {outcome}."))
         else:
             runner = outcome
@@ -73,15 +84,21 @@ def _padded(model: Any, **options: Any) -> PaddedRunner | PaddedPairRunner:
     return (PaddedPairRunner if is_encoder_decoder(model) else PaddedRunner)(model, **options)
 
 
-def _try_packing(padded: Runner, probe: Sequence[Example], options: dict[str, Any]) -> Runner | str:
+def _try_packing(
+    padded: Runner, probe: Sequence[Example], pictured: Sequence[Example], options: dict[str, Any]
+) -> Runner | str:
     """Return the packed runner, or what is wrong with it."""
     if not (text_model(padded.model)._can_set_attn_implementation() and padded.blocks):
         return "would attend across sequences, since it does not use transformers' attention interface"
-    kinds: list[Callable[..., Runner]] = [partial(PackedRunner, prunes=prunes) for prunes in (True, False)]
+    kinds: list[Callable[..., Runner]] = [
+        partial(PicturedRunner if pictured else PackedRunner, prunes=prunes) for prunes in (True, False)
+    ]
     for kind in [PackedPairRunner] if is_encoder_decoder(padded.model) else kinds:
         try:
             packed = kind(padded.model, device=padded.device, **options)
             fault = _fault_of_packing(packed, padded, probe)
+            if fault is None and isinstance(packed, PicturedRunner):
+                fault = _fault_with_pictures(packed, padded, probe[0], pictured[0])
         except Exception as failure:  # Whatever stops the fast path, the stock one is there.
             fault = f"fails ({first_line(failure)})"
         if fault is None:
@@ -103,6 +120,18 @@ def _fault_of_packing(packed: Runner, padded: Runner, probe: Sequence[Example]) 
     with dropout_rate(packed.model, 0.1), assigned(packed, "prunes_from", 0):
         _training_logits(packed, probe, seed=0)
     return None
+
+
+def _fault_with_pictures(packed: PicturedRunner, padded: Runner, plain: Example, pictured: Example) -> str | None:
+    """Compare a picture behind a text, and find out whether its tokens attend both ways."""
+    with short_windows(packed.model):
+        expected, errors = _logits(padded, [pictured]), {}
+        for packed.both_ways in (False, True):
+            found = _logits(packed, [plain, pictured])[-len(expected) :]
+            errors[packed.both_ways] = _error(found, expected)
+    packed.both_ways = errors[True] < errors[False] / 2
+    error = errors[packed.both_ways]
+    return None if error < _tolerance(expected) else f"differs from the stock output for a picture by {error:.1g}"
 
 
 def _logits(runner: Runner, examples: Sequence[Example]) -> Tensor:

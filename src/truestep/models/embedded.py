@@ -7,6 +7,7 @@ import numpy as np
 from truestep.core.errors import InputError
 from truestep.core.examples import Examples
 from truestep.data.corpus.sequences import Corpus
+from truestep.models.architectures import sees_only_pictures
 
 
 def embedded_tokens(model: Any) -> int:
@@ -18,8 +19,9 @@ class EmbeddedTokens:
     """Refuses data with a token beyond the model's embeddings. It reads nothing where the tokenizer has none."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.count, self.tokenizer = embedded_tokens(model), tokenizer
-        self.are_all = len(tokenizer) <= self.count
+        has_words = not sees_only_pictures(model.config)
+        self.count, self.tokenizer = embedded_tokens(model) if has_words else 0, tokenizer
+        self.are_all = not has_words or len(tokenizer) <= self.count
 
     def check(self, examples: Examples, name: str) -> None:
         for row in range(0 if self.are_all else len(examples)):

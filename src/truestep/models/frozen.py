@@ -21,7 +21,7 @@ from truestep.core.patching import in_mode, wrap
 from truestep.core.precision import computing_type
 from truestep.core.weights import HALF, is_stored, widen
 from truestep.lowrank.layer import is_dense
-from truestep.models.architectures import find_blocks, is_router, tower_weights
+from truestep.models.architectures import find_blocks, is_router, sees_only_pictures, tower_weights
 from truestep.models.call import current, within_call
 from truestep.models.probe import abridged, plain_input
 from truestep.models.quantized import Packing, is_quantized, packing_of
@@ -30,10 +30,15 @@ from truestep.models.slabs import by_slabs, product
 
 def keep_narrow(model: Any) -> list[Note]:
     """Let the large matrices stay as they are, and widen the rest."""
+    if sees_only_pictures(model.config):  # Such models are small, and give pixels the type of their weights.
+        widen([*model.parameters(), *model.buffers()])
+        return []
     tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
     large = {weight for module in (*find_blocks(model), *tables) for weight in module.parameters() if weight.ndim > 1}
     routers = (module for name, module in model.named_modules() if is_router(name) and not is_dense(module))
-    kept = large.difference(*(router.parameters(recurse=False) for router in routers)) | set(tower_weights(model))
+    kept = large.difference(*(router.parameters(recurse=False) for router in routers))
+    # A tower gives its pixels the type of its first weights, which are no matrices.
+    kept |= {weight for weight in tower_weights(model) if weight.ndim == 2}
     widen(tensor for tensor in (*model.parameters(), *model.buffers()) if tensor not in kept)
     holders = [module for module in model.modules() if packing_of(module) or _narrow(module)]
     for module in holders:

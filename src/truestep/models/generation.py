@@ -19,8 +19,10 @@ from transformers import (
 from truestep.core.errors import InputError
 from truestep.core.keys import seed_from
 from truestep.core.patching import assigned
+from truestep.core.pictures import View
 from truestep.data.tokens.languages import Languages
 from truestep.models.architectures import is_encoder_decoder
+from truestep.models.pictures.inputs import stock_inputs
 from truestep.models.sampling.choice import choose
 from truestep.models.sampling.lean import without_routing
 from truestep.models.sampling.sampler import Decoding, Draw, Sample, Sampler
@@ -65,6 +67,8 @@ def decoding_for(
     limit, stops = limit or _length_of(model) or tokenizer.model_max_length, stop_tokens(model, tokenizer, end_of_turn)
     # Where a token ends the turn, its spelling is text like any other.
     by_text = None if end_of_turn in tokenizer.get_added_vocab() else has_ended
+    # No answer could go on after a picture's token, which has no picture.
+    stops += filter(None, [getattr(model.config, "image_token_id", None)])
     return Decoding(max_new_tokens, min(limit, 2**62), stops, has_ended=by_text)
 
 
@@ -75,22 +79,30 @@ def answer_text(ids: Sequence[int], tokenizer: Any, decoding: Decoding, end_of_t
 
 
 def generate(
-    sampler: Sampler, tokenizer: Any, prompts: Prompts, end_of_turn: str, settings: GenerationSettings
+    sampler: Sampler,
+    tokenizer: Any,
+    prompts: Prompts,
+    end_of_turn: str,
+    settings: GenerationSettings,
+    views: Mapping[int, tuple[View, ...]] = {},
 ) -> dict[int, Answer]:
     """Continue each prompt with a causal model, up to the end of its turn."""
     model = sampler.model
     decoding = decoding_for(model, tokenizer, end_of_turn, settings.max_new_tokens or usual_limit(model))
     decoding = decoding._replace(temperature=settings.temperature, top_p=settings.top_p)
     answers = {row: Answer("", False) for row, prompt in prompts.items() if len(prompt) >= decoding.limit}
-    rows = {_draw(row, prompt, settings): row for row, prompt in prompts.items() if row not in answers}
+    draws = ((_draw(row, prompt, settings), row) for row, prompt in prompts.items() if row not in answers)
+    rows = {draw._replace(views=views.get(row, ())): row for draw, row in draws}
     with torch.no_grad(), quietly():
         if (settings.beams or 1) > 1 and not hasattr(model, "generate"):
             raise InputError("an ONNX folder cannot search with --beams. Leave it out, or use the model itself.")
         is_ours = (sampler.uses_cache or not hasattr(model, "generate")) and (settings.beams or 1) == 1
         longest = max(map(len, prompts.values()), default=0) + decoding.max_new_tokens
-        for group in sampler.groups(list(rows), decoding, sampler.fitting(longest) if is_ours else _BATCH_SIZE):
+        # transformers would hand a batch's pictures to the wrong beams.
+        size = sampler.fitting(longest) if is_ours else 1 if any(views.values()) else _BATCH_SIZE
+        for group in sampler.groups(list(rows), decoding, size):
             own = {rows[draw]: draw.prompt for draw in group}
-            searched = _by_transformers(model, tokenizer, own, decoding, end_of_turn, settings)
+            searched = _by_transformers(model, tokenizer, own, decoding, end_of_turn, settings, views)
             for row, sample in zip(own, sampler(group, decoding) if is_ours else searched, strict=True):
                 if math.isnan(sample.entropy):
                     raise InputError(_NOT_FINITE)
@@ -99,7 +111,13 @@ def generate(
 
 
 def _by_transformers(
-    model: Any, tokenizer: Any, prompts: Prompts, decoding: Decoding, end_of_turn: str, settings: GenerationSettings
+    model: Any,
+    tokenizer: Any,
+    prompts: Prompts,
+    decoding: Decoding,
+    end_of_turn: str,
+    settings: GenerationSettings,
+    views: Mapping[int, Sequence[View]],
 ) -> Iterator[Sample]:
     """Search with beams, or run a model whose cache only its own `generate` can handle."""
     longest, stops = max(map(len, prompts.values())), list(decoding.stops)
@@ -110,7 +128,9 @@ def _by_transformers(
         pad_token_id=stops[0],
         stop_strings=[end_of_turn] if decoding.has_ended else None,
     )
-    for _, output in _outputs(model, tokenizer, prompts, config, settings, "left"):
+    for _, output in _outputs(
+        model, tokenizer, prompts, config, settings, "left", [views.get(row, ()) for row in prompts]
+    ):
         tokens, has_stopped = _until(stops, output[longest:])
         yield Sample(tokens, has_stopped or bool(decoding.has_ended and decoding.has_ended(tokens)))
 
@@ -184,7 +204,13 @@ class _Chooser(LogitsProcessor):
 
 
 def _outputs(
-    model: Any, tokenizer: Any, batch: Prompts, config: Any, settings: GenerationSettings, padding_side: str
+    model: Any,
+    tokenizer: Any,
+    batch: Prompts,
+    config: Any,
+    settings: GenerationSettings,
+    padding_side: str,
+    views: Sequence[Sequence[View]] = (),
 ) -> Iterator[tuple[int, list[int]]]:
     prompts = [torch.tensor(prompt, device=model.device) for prompt in batch.values()]
     ids = pad_sequence(prompts, True, config.pad_token_id or 0, padding_side)
@@ -192,7 +218,9 @@ def _outputs(
     samplers = LogitsProcessorList([_Chooser(batch, settings, model.device)])
     # Swapped in, not passed, because the model's own would fill in what this one leaves out.
     with assigned(model, "generation_config", config), without_routing(model), quietly():
-        output = model.generate(ids, attention_mask=real, logits_processor=samplers, tokenizer=tokenizer)
+        output = model.generate(
+            ids, attention_mask=real, logits_processor=samplers, tokenizer=tokenizer, **stock_inputs(views, ids)
+        )
     return zip(batch, output.tolist(), strict=True)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from truestep.core.examples import Example, Tokens
 from truestep.core.keys import Keys, derive, mix
+from truestep.core.pictures import views_of
 from truestep.models.dropout import token_keys
 
 
@@ -15,6 +16,7 @@ class Layout:
 
     def __init__(self, examples: Sequence[Example], passes: int, key: Keys) -> None:
         self.sequences: list[Tokens] = [tokens for example in examples for tokens in example.sequences] * passes
+        self.views = [views for example in examples for views in views_of(example)] * passes
         self.lengths = np.array([len(tokens.ids) for tokens in self.sequences])
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.size = int(self.lengths.sum())

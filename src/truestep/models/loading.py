@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import transformers
 
-from truestep.core.errors import InputError
+from truestep.core.errors import InputError, require
 from truestep.core.examples import Head
 from truestep.core.keys import seed_from
 from truestep.core.messages import Note, plural, show, warn
@@ -20,7 +20,7 @@ from truestep.core.weights import mark_as_stored, widen
 from truestep.data.corpus.cache import cache_folder
 from truestep.models.adapter import Adapter, describe_head
 from truestep.models.adapter_folder import Base, is_adapter
-from truestep.models.architectures import text_model, tower_weights
+from truestep.models.architectures import sees_only_pictures, text_model, tower_weights
 from truestep.models.compressed import compressed_config, is_compressed_folder
 from truestep.models.digests import has_weights, weights_digest
 from truestep.models.dropout import rate_names
@@ -33,6 +33,7 @@ from truestep.models.quantized import QUANTISING, is_quantized
 from truestep.models.saving import PROCESSOR_TEMPLATE, read_schema
 from truestep.models.sources import base_of, locate, read_config_file, reading
 from truestep.models.templates import processor_template, read_chat_template
+from truestep.models.tower import freeze_towers
 from truestep.models.transforms import transform
 from truestep.models.weights import read_generation_config, read_model
 from truestep.readers.formats.cells import listing
@@ -61,6 +62,13 @@ class Pretrained:
         refuse_unfit(self.config, str(name))
         self.quantize: str | None = None  # What the job asks for.
         self.is_sharded = False  # Whether no process is to hold all of it.
+        self.sees_only_pictures = sees_only_pictures(self.config)
+        if self.sees_only_pictures:
+            require("PIL", "vision")
+            with reading(self.name, "processor"):  # It stands where a tokenizer would.
+                source = self._holder_of("preprocessor_config.json")
+                self.tokenizer = transformers.AutoImageProcessor.from_pretrained(source, **_SAFE)
+            return
         with reading(self.name, "tokenizer"):
             source = self._holder_of("tokenizer_config.json")
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(source, config=self.config, **_SAFE)
@@ -86,6 +94,8 @@ class Pretrained:
 
     def max_length(self, asked: int | None, flag: str = "--max-length", *, of_target: bool = False) -> int:
         """Return the length asked for if the model can take it, else the model's own limit."""
+        if self.sees_only_pictures:
+            raise InputError(f"{self.name} reads pictures and no text. Give it a folder or a table of pictures.")
         side = "decoder" if of_target else "encoder"
         config = (getattr(self.config, side, None) or self.config).get_text_config()
         names = (f"max_{side}_position_embeddings", *_LIMITS)
@@ -134,10 +144,11 @@ class Pretrained:
         from_scratch: bool = False,
         renew_head: bool = False,
         added: int = 0,
+        seeing: Literal["connector", "tower"] | None = None,
     ) -> "Loaded":
         """Load the model with this head. One that it has is kept if its shape fits, unless `renew_head` is given.
 
-        The last `added` outputs are new ones, which that head gains.
+        The last `added` outputs are new ones, which that head gains. `seeing` is how far towards a picture it trains.
         Large matrices stay in their files, and in their stored type, until a strategy places those that train.
         """
         config = self._config_for(head, outputs[: len(outputs) - added], dropout)
@@ -157,10 +168,7 @@ class Pretrained:
         if not from_scratch:
             notes += self._describe_new(model, head, new, outputs[len(outputs) - added :])
         if towers := tower_weights(model):
-            others = f"The other {len(towers):,} tensors are frozen, and saved as they are."
-            notes.append(Note(f"Training the text part. {others}"))
-            for weight in towers:
-                weight.requires_grad_(False)
+            notes += freeze_towers(model, towers, seeing)
         elif config.get_text_config() is not config and text_model(model) is model and not head.encoder_decoder:
             alone = f"{self.name} is its text part alone, and is saved without its other towers"
             notes.append(Note(f"as {head.description}, {alone}.", "warning"))
@@ -171,7 +179,7 @@ class Pretrained:
         """Give the config and the tokenizer one padding token, by which stock decoders find a text's last token."""
         config, tokenizer = model.config.get_text_config(), self.tokenizer
         own = getattr(config, "pad_token_id", None)
-        if not (head.pooled or head.bare) or (own is not None and _is_encoder(config)):
+        if self.sees_only_pictures or not (head.pooled or head.bare) or (own is not None and _is_encoder(config)):
             return
         # Where it can, the tokenizer gives way, which leaves the model computing what it did.
         special = [token for token in tokenizer.all_special_ids if token < embedded_tokens(model)]

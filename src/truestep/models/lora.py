@@ -15,11 +15,12 @@ from truestep.core.messages import Note
 from truestep.lowrank.layer import is_dense
 from truestep.models.adapter import Adapter
 from truestep.models.adapter_folder import ADAPTER_WEIGHTS, TASK_TYPES
-from truestep.models.architectures import find_blocks, is_encoder_decoder, is_tied, text_model
+from truestep.models.architectures import find_blocks, is_encoder_decoder, is_tied, text_model, word_table
 from truestep.models.averaging import averaging_block
 from truestep.models.compressed import is_compressed
 from truestep.models.peft_layers import PREFIX, inject, make_stock, saved_name
 from truestep.models.settings import LoraSettings
+from truestep.models.tower import own_weights
 
 # peft's wrapper for questions drops `token_type_ids`. Without a task type, AutoPeftModel calls the model itself.
 _UNWRAPPED = "AutoModelForQuestionAnswering"
@@ -126,7 +127,7 @@ def _token_rows(model: Any, tokens: Sequence[int], whole: Collection[str]) -> di
 
 
 def _table_names(model: Any) -> list[str]:
-    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = word_table(model), model.get_output_embeddings()
     return [name for name, module in model.named_modules() if any(module is table for table in tables)]
 
 
@@ -139,6 +140,8 @@ def _targets(model: Any, wanted: Sequence[str]) -> tuple[list[str], list[str], l
     """Find the layers to adapt, and the tensors that hold a layer's experts, by full names that match no other."""
     blocks = set(find_blocks(model)) - {averaging_block(model)}
     inside = {module for block in blocks for module in block.modules()}
+    if tower := {weight for weight in own_weights(model) if weight.requires_grad}:
+        inside |= {module for module in model.modules() if is_dense(module) and module.weight in tower}
     modules = {name: module for name, module in model.named_modules() if module in inside}
     layers = [name for name, module in modules.items() if is_dense(module)]
     stacked = [

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -46,8 +46,11 @@ class OnnxModel(nn.Module):
         self.generation_config = GenerationConfig.from_pretrained(folder) if generates else None
 
     def forward(self, **inputs: Any) -> Any:
-        blank = torch.zeros_like(inputs["input_ids"])  # For token types, which a lone text may come without.
-        feed = {port.name: inputs.get(port.name, blank).numpy() for port in self.session.get_inputs()}
+        if "input_ids" in inputs:  # A lone text may come without token types.
+            inputs.setdefault("token_type_ids", torch.zeros_like(inputs["input_ids"]))
+        if "pixel_values" in inputs.keys() - (names := [port.name for port in self.session.get_inputs()]):
+            raise InputError("this ONNX graph has the language model alone, and takes no pictures.")
+        feed = {name: inputs[name].numpy() for name in names}
         return SequenceClassifierOutput(logits=torch.from_numpy(self.session.run(["logits"], feed)[0]))
 
     def get_input_embeddings(self) -> None:
@@ -57,8 +60,8 @@ class OnnxModel(nn.Module):
         return None
 
 
-def save_onnx(model: Any, inputs: Sequence[str], folder: Path, *, int8: bool) -> None:
-    """Write a graph from the named `inputs`, each [batch, length], to `logits`. The model is used up."""
+def save_onnx(model: Any, example: dict[str, Tensor], folder: Path, *, int8: bool) -> None:
+    """Write a graph from batches like the `example`, of any size and length, to `logits`. The model is used up."""
     require("onnxscript", "onnx")
     quantization = require("onnxruntime.quantization", "onnx")
     if not is_converted(model):  # Eager attention knows neither shared heads in an encoder nor our window.
@@ -68,15 +71,15 @@ def save_onnx(model: Any, inputs: Sequence[str], folder: Path, *, int8: bool) ->
         if isinstance(layer, LowRankLinear):
             model.set_submodule(name, _two_matrices(layer))
     large = sum(parameter.nbytes for parameter in model.parameters()) > _LARGEST_FILE
-    example = {name: torch.full((2, 5), int(name == "attention_mask")) for name in inputs}
+    axes = {name: {0: "batch"} | ({1: "length"} if value.ndim == 2 else {}) for name, value in example.items()}
     with _quiet():
         try:
             program = torch.onnx.export(
                 _Logits(model).eval(),
                 kwargs={"inputs": example},
-                input_names=inputs,
+                input_names=list(example),
                 output_names=["logits"],
-                dynamic_shapes={"inputs": {name: {0: "batch", 1: "length"} for name in inputs}},
+                dynamic_shapes={"inputs": axes},
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:

@@ -13,6 +13,7 @@ from truestep.core.patching import Wrapper, assigned
 from truestep.models.call import current
 from truestep.models.dropout import Site, attention_columns, drop
 from truestep.models.layout import Layout
+from truestep.models.pictures.inputs import stock_inputs
 from truestep.models.runner import Runner
 
 
@@ -85,7 +86,8 @@ class PaddedRunner(Runner):
         # A recomputed block would add its keys and values to a cache a second time.
         cache = {"use_cache": False} if hasattr(self.model.config.get_text_config(), "use_cache") else {}
         ids, mask = inputs.input_ids, inputs.attention_mask
-        return self.model(input_ids=ids, attention_mask=mask, return_dict=True, **types, **cache)
+        pictures = stock_inputs(inputs.layout.views, ids)
+        return self.model(input_ids=ids, attention_mask=mask, return_dict=True, **types | cache | pictures)
 
     def rows_read(self, values: Tensor, inputs: PaddedBatch) -> Tensor:
         return values if inputs.read is None else values.flatten(0, 1).index_select(0, inputs.read)

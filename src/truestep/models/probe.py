@@ -11,6 +11,7 @@ from torch import nn
 
 from truestep.core.examples import Example, Tokens
 from truestep.core.patching import assigned, wrapped
+from truestep.core.pictures import PICTURES, placeholders, views_of
 from truestep.models.architectures import block_stacks, find_blocks, text_model, tower_weights
 from truestep.models.wrapped import without_hub_kernels
 
@@ -33,6 +34,17 @@ def probe_from(samples: Sequence[Example]) -> list[Example]:
         source = [_resampled(sources[row % len(sources)], _SOURCE_LENGTHS[row], row)] if sources else []
         probe.append(Example(row, (*source, tokens), tokens.read))
     return probe
+
+
+def picture_probe(samples: Sequence[Example]) -> list[Example]:
+    """Cut a sequence off after its first picture and two more tokens, if any has a picture."""
+    pictured = (pair for one in samples for pair in zip(one.sequences, views_of(one), strict=True) if pair[1])
+    for tokens, views in pictured:
+        own = placeholders(tokens.ids, views)[0]
+        ids = np.concatenate([tokens.ids[: own[-1] + 1], tokens.ids[:1], tokens.ids[-1:]])
+        read = np.array([own[0], len(ids) - 2, len(ids) - 1])
+        return [Example(len(_LENGTHS), (Tokens(ids, read=read),), read, {PICTURES: [tuple(views[:1])]})]
+    return []
 
 
 def with_common_start(probe: Sequence[Example]) -> list[Example]:
@@ -84,7 +96,7 @@ def short_windows(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def abridged(model: Any, device: torch.device) -> Iterator[None]:
+def abridged(model: Any, device: torch.device, *, towers: bool = False) -> Iterator[None]:
     """With one block of each kind on `device`, and the others passed over. A strategy may never put all of it there."""
     blocks = find_blocks(model)
     config = text_model(model).config
@@ -107,7 +119,7 @@ def abridged(model: Any, device: torch.device) -> Iterator[None]:
     def tensors(modules: Sequence[nn.Module]) -> set[torch.Tensor]:
         return {tensor for module in modules for tensor in (*module.parameters(), *module.buffers())}
 
-    idle = tensors(blocks) - tensors([*kept]) | set(tower_weights(model))
+    idle = tensors(blocks) - tensors([*kept]) | set(() if towers else tower_weights(model))
     with ExitStack() as stack:
         stack.enter_context(without_hub_kernels(model))
         stack.enter_context(wrapped((block, run if block in kept else pass_over) for block in dict.fromkeys(blocks)))

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from truestep.core.keys import derive
 from truestep.core.messages import Note
 from truestep.core.patching import Wrapper, assigned, in_mode, wrapped
-from truestep.models.architectures import find_blocks
+from truestep.models.architectures import find_blocks, word_table
 from truestep.models.budget import BlockSize, Room
 from truestep.models.call import current, within_call
 from truestep.models.compiler import BlockCompiler
@@ -22,6 +22,7 @@ from truestep.models.dropout import Site, token_keys
 from truestep.models.experts import grouped_experts
 from truestep.models.norms import leaner_norms
 from truestep.models.rotary import rotary_wrappers
+from truestep.models.tower import own_weights, run_tower, vision_tower
 from truestep.models.vocabulary import LogitTransform, chunked_cross_entropy
 
 
@@ -36,7 +37,7 @@ class WrappedModel(ABC):
         # transformers would run a block again without its micro-batch, so we do that in its place.
         self._self_checkpointing = [block for block in self.blocks if getattr(block, "gradient_checkpointing", False)]
         self.recompute = recompute or bool(self._self_checkpointing)
-        self.embeddings = model.get_input_embeddings()
+        self.embeddings = word_table(model)
         self.decoder = model.get_output_embeddings()
         # Where single rows train, peft wraps the layer, and its `weight` has those rows in it.
         self.chunks_vocabulary = type(getattr(self.decoder, "original_module", self.decoder)) is nn.Linear
@@ -110,6 +111,8 @@ class WrappedModel(ABC):
         yield from ((table, partial(self._embed, table)) for table in self.word_tables())
         yield from self._leaner
         yield from rotary_wrappers(self.model)
+        if (tower := vision_tower(self.model)) is not None:
+            yield tower, partial(run_tower, tower, list(own_weights(self.model)))
         if self.decoder is not None:
             yield self.decoder, self._decode
         for block in dict.fromkeys(self.blocks):

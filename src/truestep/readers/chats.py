@@ -56,6 +56,7 @@ class ChatReader(Reader):
         is_plainly_chat |= any(
             plays(name, TOOLS) and column.holds_lists for name, column in clues.survey.columns.items()
         )
+        is_plainly_chat |= bool(clues.survey.table.pictures)  # No classifier of texts would see them.
         is_chat = is_plainly_chat or (answers.words > 1 and not answers.repeats)
         if clues.model_chats and not is_chat:
             if clues.asked.label:

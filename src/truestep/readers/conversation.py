@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from truestep.core.examples import Record
+from truestep.core.pictures import Picture
 
 ASSISTANT = "assistant"
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Files and templates differ in the name.
@@ -19,6 +20,7 @@ class Message(NamedTuple):
     fields: Mapping[str, Any] = {}  # Any others, such as `name`. The template may read them.
     excluded: bool = False  # An answer that is context only.
     reasoning_name: str = REASONING[0]  # As the file has it.
+    pictures: Sequence[Picture] = ()  # Those whose marks are in the content, in order.
 
     @property
     def is_target(self) -> bool:
@@ -43,10 +45,16 @@ class Conversation(NamedTuple):
 
     def record(self) -> Record:
         texts, roles = zip(*((message.text, message.role) for message in self.messages), strict=True)
-        return Record(texts, roles, details=self)
+        return pictured(Record(texts, roles, details=self), self.messages)
 
     def before(self, turn: int) -> "Conversation":
         return self._replace(messages=self.messages[:turn])
 
     def then(self, message: Message) -> "Conversation":
         return self._replace(messages=[*self.messages, message])
+
+
+def pictured(record: Record, messages: Sequence[Message]) -> Record:
+    """Add the messages' pictures to their record. Rows about one picture stay on one side of a hold-out."""
+    pictures = tuple(picture for message in messages for picture in message.pictures)
+    return record._replace(pictures=pictures, group=pictures[0].digest) if pictures else record

@@ -1,9 +1,11 @@
 """From the sources that a user names to the clues that a reader goes by."""
 
+import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from truestep.core.errors import InputError
@@ -11,9 +13,12 @@ from truestep.core.examples import Schema
 from truestep.core.functions import load_function
 from truestep.core.settings import Source, sources_in
 from truestep.readers.formats.cells import quote
+from truestep.readers.formats.hub import is_on_hub
 from truestep.readers.formats.joined import joined
 from truestep.readers.formats.mapped import mapped
 from truestep.readers.formats.parallel import in_pairs, open_known_side, open_sides
+from truestep.readers.formats.picture_folders import is_folder, open_folder, training_part
+from truestep.readers.formats.pictures import Album, with_pictures
 from truestep.readers.formats.tables import HEAD, Row, Table, open_table
 from truestep.readers.layouts.columns import Clues
 from truestep.readers.layouts.exports import as_meant
@@ -87,13 +92,19 @@ class Opener:
         function = load_function(self.columns.map, "--map") if self.columns.map else None
         # A model that has learnt a Parquet file's numbers for classes goes on to get those.
         names = self.class_names and not (self.known.labels and all(map(str.isdecimal, self.known.labels)))
-        table = (
-            open_sides(sides, encoding) if sides[1:] else open_known_side(sides[0], self.known.text, label, encoding)
-        )
-        if table is None:
+        source = training_part(sides[0]) if is_folder(sides[0]) else sides[0]
+        if is_folder(source):
+            table = open_folder(source)
+        elif sides[1:]:
+            table = open_sides(sides, encoding)
+        else:
             how: Any = {"tagged": self.reader.reads_words, "mapped": bool(function), "class_names": names}
-            table = open_table(sides[0], encoding=encoding, expect=self._named, **how)
-        return mapped(table, function) if function else with_fields_opened(table, self._named) or table
+            table = open_known_side(source, self.known.text, label, encoding) or open_table(
+                source, encoding=encoding, expect=self._named, **how
+            )
+        table = mapped(table, function) if function else with_fields_opened(table, self._named) or table
+        path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and not is_on_hub(source) else Path()
+        return with_pictures(table, Album(path if is_folder(path) else path.parent, held=self.labelled))
 
     def _clues(self, survey: Survey, whole: Table | None = None) -> Clues:
         """Spell the flags as the table does. Of a `whole` table's layouts, they name those that have their columns."""

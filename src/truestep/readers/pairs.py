@@ -11,7 +11,7 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import say
 from truestep.readers.chats import ChatReader
-from truestep.readers.conversation import ASSISTANT, Conversation, Message
+from truestep.readers.conversation import ASSISTANT, Conversation, Message, pictured
 from truestep.readers.formats.cells import Cells, as_cell, listing, quote
 from truestep.readers.formats.tables import Table
 from truestep.readers.layouts import chat_columns
@@ -109,7 +109,10 @@ class PairReader(Reader):
             prompt = joined_text(pair.prompt.messages)
             self._check(pair, answers)
             # Pairs that share a prompt often share an answer too, so they stay on one side of a hold-out.
-            return Record((prompt,) if prompt else (), CHOSEN, answers, details=pair, group=prompt or None)
+            record = Record((prompt,) if prompt else (), CHOSEN, answers, details=pair, group=prompt or None)
+            if any(message.pictures for side in pair.answers for message in side):
+                raise InputError("a picture comes after the two sides have parted. Pictures belong in the prompt.")
+            return pictured(record, pair.prompt.messages)
 
         return parse
 

@@ -1,5 +1,6 @@
 """Reads prompts that the model answers by itself. A record's target is the row's `Problem`."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -13,6 +14,7 @@ from truestep.readers.formats import names
 from truestep.readers.formats.cells import Cells, name_key, text_of
 from truestep.readers.formats.mapped import raw_of
 from truestep.readers.formats.tables import Row
+from truestep.readers.formats.unquoted import typed
 from truestep.readers.layouts import chat_columns
 from truestep.readers.layouts.columns import Clues, find_texts
 from truestep.readers.layouts.messages import holds_messages, prompt_in
@@ -75,11 +77,17 @@ class PromptReader(ChatReader):
         return parse
 
     def placed(self, record: Record, row: Row) -> Record:
+        if record.pictures:  # A function gets their names. The files themselves would all stay in memory.
+            return super().placed(record, row)._replace(target=replace(record.target, columns=_plain(row.cells)))
         values = raw_of(row) if isinstance(row.raw, Mapping) else row.cells
         return super().placed(record, row)._replace(target=replace(record.target, columns=dict(values)))
 
     def shown_target(self, record: Record) -> str | None:
         return record.target.answer
+
+
+def _plain(cells: Cells) -> Cells:
+    return json.loads(json.dumps(typed(cells)))
 
 
 def _as_dict(message: Message) -> Json:

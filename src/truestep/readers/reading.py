@@ -23,6 +23,7 @@ from truestep.readers.layouts.spans import SUFFIX as SPANS
 from truestep.readers.layouts.survey import Survey
 from truestep.readers.layouts.unread import unread_sentences
 from truestep.readers.opening import Opened, Opener
+from truestep.readers.pictured import OF_PICTURES
 from truestep.readers.reader import IndexOf, LeftOut, Reader
 from truestep.readers.settings import ColumnSettings, LabelSettings
 
@@ -120,7 +121,11 @@ def read_like(source: Source, reader: Reader, columns: ColumnSettings, *, indexe
 
 def describe(schema: Schema) -> str:
     label = [schema.label] if schema.label and schema.label not in schema.text else []
-    parts = {"text": schema.text, "choices": schema.choices, "label": label}
+    parts = {
+        "pictures" if schema.task.startswith(OF_PICTURES) else "text": schema.text,
+        "choices": schema.choices,
+        "label": label,
+    }
     return ", ".join(f"{role} in {' + '.join(map(quote, names))}" for role, names in parts.items() if names)
 
 

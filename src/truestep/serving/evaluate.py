@@ -9,6 +9,7 @@ import numpy as np
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Examples, Schema
 from truestep.core.messages import say, show, warn
+from truestep.core.pictures import first_pictured
 from truestep.core.settings import Source, flag
 from truestep.data.corpus.documents import Documents, holds_rows_of
 from truestep.data.corpus.sequences import Corpus, read_corpus
@@ -84,7 +85,7 @@ def evaluate(
         embedded.check(examples, str(file))
 
     texts = None if predictor is None else score_texts(predictor, reading.records, str(file), unseen)
-    runner = open_runner(network, [task.objective.prepare(examples[0], 0, None)])
+    runner = open_runner(network, [task.objective.prepare(examples[0], 0, None), *first_pictured(examples)])
     evaluator = TaskEvaluator(runner, task)
     metrics, outcomes = evaluator(examples)
     if not math.isfinite(metrics["loss"]):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from truestep.core.errors import InputError, RunError
+from truestep.core.keys import generator
 from truestep.core.messages import say
 from truestep.core.transformers_patches import patched
 from truestep.core.weights import widen
@@ -72,7 +73,7 @@ def export(model: str, format: str, int8: bool, out: str) -> None:
                 )
             gc.collect()  # The model that was read back maps its files, and Windows cannot move those.
             draft.replace(target)
-    print(f"Wrote {out}. On sample sentences its logits differ from the source's by {difference:.2g} of their size.")
+    print(f"Wrote {out}. On sample inputs its logits differ from the source's by {difference:.2g} of their size.")
     if int8:
         say(f"Int8 changes some answers. To see how many: truestep evaluate {out} YOUR_LABELLED_FILE")
 
@@ -85,13 +86,27 @@ def _write(network: Any, source: Pretrained, folder: Path, format: str, int8: bo
     if network.can_generate():
         with patched("saving"):
             network.generation_config.save_pretrained(folder)
-    inputs = ["input_ids", "attention_mask"]
+    save_onnx(network, _traced_inputs(network, source), folder, int8=int8)
+
+
+def _traced_inputs(network: Any, source: Pretrained) -> dict[str, torch.Tensor]:
+    if source.sees_only_pictures:
+        return {"pixel_values": _made_up_pixels(source, 2)}
+    names = ["input_ids", "attention_mask"]
     if "token_type_ids" in source.tokenizer("a") and "token_type_ids" in inspect.signature(network.forward).parameters:
-        inputs.append("token_type_ids")
-    save_onnx(network, inputs, folder, int8=int8)
+        names.append("token_type_ids")
+    return {name: torch.full((2, 5), int(name == "attention_mask")) for name in names}
+
+
+def _made_up_pixels(source: Pretrained, count: int) -> torch.Tensor:
+    blocks = generator("export").integers(256, size=(count, 8, 8, 3), dtype="uint8")
+    return source.tokenizer(list(blocks.repeat(32, 1).repeat(32, 2)), return_tensors="pt")["pixel_values"]
 
 
 def _outputs(network: Any, pretrained: Pretrained, task: Task) -> torch.Tensor:
+    if pretrained.sees_only_pictures:
+        with torch.no_grad():
+            return network(pixel_values=_made_up_pixels(pretrained, 3)).logits
     runner, limit = PaddedRunner(network), pretrained.max_length(None)
     batches = (stand_ins(pretrained.tokenizer, task, [min(n, limit) for n in lengths]) for lengths in _CHECKED_LENGTHS)
     with runner.inferring():

@@ -76,7 +76,7 @@ def write_mistakes(
 
 def _features(task: Task, examples: Examples, origin: Pretrained, device: str) -> torch.Tensor:
     """Compute what a probe reads of each row, as for a new head: the mean of a single text's tokens if it can."""
-    if origin.tokenizer.get_vocab() != task.tokenizer.get_vocab():
+    if not origin.sees_only_pictures and origin.tokenizer.get_vocab() != task.tokenizer.get_vocab():
         raise InputError(f"{origin.name} is no longer the model that training started from.")
     rows, place = [examples[row] for row in range(len(examples))], choose_device(device)
     model = origin.load(task.head, task.head.output_names).model

@@ -10,10 +10,13 @@ import torch
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Schema, Tokens
 from truestep.core.messages import show
+from truestep.core.pictures import first_pictured
+from truestep.models.architectures import sees_only_pictures
 from truestep.models.choose import choose_runner
 from truestep.models.loading import Pretrained
 from truestep.models.onnx import OnnxModel, is_onnx_folder
 from truestep.models.padded import PaddedRunner
+from truestep.models.pictures.classifier import PictureRunner
 from truestep.models.runner import Runner
 from truestep.parallel.join import choose_device
 from truestep.serving.settings import LengthSettings
@@ -62,7 +65,13 @@ def open_model(pretrained: Pretrained, task: Task, device: str) -> Any:
 
 
 def runner_for(model: Any, samples: Sequence[Example]) -> Runner:
-    return PaddedRunner(model) if isinstance(model, OnnxModel) else choose_runner(model, samples[:3], model.device)
+    if isinstance(model, OnnxModel):
+        return stock_runner(model)
+    return choose_runner(model, [*samples[:3], *first_pictured(samples)], model.device)
+
+
+def stock_runner(model: Any) -> Runner:
+    return PictureRunner(model) if sees_only_pictures(model.config) else PaddedRunner(model)
 
 
 def open_runner(model: Any, samples: Sequence[Example]) -> Runner:

@@ -12,6 +12,7 @@ from truestep.core.errors import InputError
 from truestep.core.spreadsheet import as_text
 from truestep.readers.formats.files import File
 from truestep.readers.formats.hub import is_on_hub
+from truestep.readers.formats.picture_folders import is_folder
 from truestep.runs.files import replacing, writing_output
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -33,7 +34,7 @@ def is_json(target: Path) -> bool:
 
 def _encoding_like(file: str) -> str:
     """Excel reads a table as UTF-8 only after a byte-order mark, so one that came with the input is passed on."""
-    if is_on_hub(file):
+    if is_on_hub(file) or is_folder(file):
         return "utf-8"
     with File(file).binary() as stream:
         marked = stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -5,6 +5,7 @@ from pathlib import Path
 from truestep.core.errors import InputError
 from truestep.core.examples import Examples
 from truestep.core.messages import say
+from truestep.core.pictures import first_pictured
 from truestep.models.digests import has_weights, weights_digest
 from truestep.models.embedded import EmbeddedTokens
 from truestep.models.loading import Pretrained
@@ -27,7 +28,9 @@ def with_references(examples: Examples, task: Task, model: Pretrained, device: s
     reference = _find_reference(task, model)
     network, referenced = open_model(reference, task, device), Referenced(examples, task.reference)
     EmbeddedTokens(network, task.tokenizer).check(examples, "the rows")
-    runner = runner_for(network, [examples[0]])  # How the model executes is said when its own turn comes.
+    runner = runner_for(
+        network, [examples[0], *first_pictured(examples)]
+    )  # How the model executes is said when its own turn comes.
     referenced.fill(TaskEvaluator(runner, task), range(len(examples)))
     return referenced
 

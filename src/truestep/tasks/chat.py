@@ -3,13 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from truestep.core.errors import located
-from truestep.core.examples import Record, Schema, Usage
+import numpy as np
+
+from truestep.core.errors import InputError, located
+from truestep.core.examples import Example, Record, Schema, Usage
 from truestep.core.messages import Note, show
+from truestep.core.pictures import View
 from truestep.data.tokens.chat_template import TRAINING_DATE, ChatTemplate
 from truestep.data.tokens.omissions import Omissions
+from truestep.data.tokens.picture_processor import processor_for
 from truestep.data.tokens.store import ExampleStore
 from truestep.data.tokens.transcripts import WHOLE_ANSWERS, Transcriber
 from truestep.readers.chats import ChatReader
@@ -50,6 +55,9 @@ class ChatEncoder(Encoder):
             yield encoded
         notes.extend(omissions.notes(file))
 
+    def views(self, example: Example, record: Record) -> list[tuple[View, ...]]:
+        return [processor_for(self.tokenizer).views(record.pictures, tokens.ids) for tokens in example.sequences]
+
     def describe_cuts(self, examples: ExampleStore, truncated: int, name: str | None) -> Iterator[Note]:
         length, is_at_limit = self.schema.max_length, bool(self.schema.options.get(WHOLE_ANSWERS))
         unanswered = sum(not len(example.target) for example in examples) if truncated else 0
@@ -73,6 +81,10 @@ class ChatHead(CausalHead):
         model.generation_config.eos_token_id = stop_tokens(model, self.tokenizer, template.end_of_turn)
         dated = f"The chat template prints the date. In training and evaluation it is always {TRAINING_DATE:%Y-%m-%d}."
         return [Note(dated)] if template.reads_clock else []
+
+    def write_files(self, folder: Path) -> None:
+        if (processor := processor_for(self.tokenizer)).longest:
+            processor.save(folder, self.tokenizer)
 
     def untrained_tokens(self, model: Any) -> list[int]:
         """List the template's own tokens if the model, as a base model, has not learnt the one that ends a turn."""
@@ -102,7 +114,8 @@ class ChatPredictor(RowPredictor):
         while chunk := dict(islice(rows, PROMPTS_AT_ONCE)):
             with loaded.lock:
                 prompts = {row: prompt for row, record in chunk.items() if (prompt := self._prompt(record, omissions))}
-                answers = generate(loaded.sampler, self.tokenizer, prompts, end, settings)
+                views = {row: self._views(chunk[row], prompt) for row, prompt in prompts.items()}
+                answers = generate(loaded.sampler, self.tokenizer, prompts, end, settings, views)
             for row in chunk:
                 text, finished = answers.get(row, ("", True))
                 unfinished += not finished
@@ -111,10 +124,15 @@ class ChatPredictor(RowPredictor):
             show(omissions.notes(None))
         warn_if_cut_off(unfinished, settings.max_new_tokens)
 
+    def _views(self, record: Record, prompt: list[int]) -> tuple[View, ...]:
+        return processor_for(self.tokenizer).views(record.pictures, np.array(prompt)) if record.pictures else ()
+
     def _prompt(self, record: Record, omissions: Omissions | None) -> list[int]:
         """Tokenise the prompt for the last answer, or for the next one if another role spoke last."""
         if not any(text.strip() for text in record.texts):
             return []
+        if omissions is None and record.pictures:
+            raise InputError("this model has no chat template, and so no place for a picture.")
         if omissions is None:
             return self.tokenizer("\n\n".join(record.texts), verbose=False)["input_ids"]
         history, template, place = Conversation.of(record), omissions.template, record.place or "an input"

@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from truestep.readers.reader import Reader
     from truestep.tasks.task import Task
 
-# Without --task, a table is read for the first of these that recognises it. Each module has a `TASK`.
+# Without --task, a table is read for the first of these that recognises it. It is its module's `TASK`, or is named.
 TASKS = {
+    "image-multilabel": "truestep.tasks.pictures:LABEL_SETS",
+    "image-regression": "truestep.tasks.pictures:NUMBERS",
+    "image-classification": "truestep.tasks.pictures:CLASSES",
     "seq2seq": "truestep.tasks.seq2seq",
     "qa": "truestep.tasks.qa.task",
     "tokens": "truestep.tasks.tagging.task",
@@ -55,7 +58,8 @@ def row_tasks() -> list[str]:
 
 def task_for(schema: Schema, tokenizer: Any = None) -> Task:
     """Bind the schema's task to that schema and to a tokenizer."""
-    return importlib.import_module((TASKS | CORPUS_TASKS)[schema.task]).TASK.given(schema, tokenizer)
+    module, _, name = (TASKS | CORPUS_TASKS)[schema.task].partition(":")
+    return getattr(importlib.import_module(module), name or "TASK").given(schema, tokenizer)
 
 
 def task_named(name: str) -> Task:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from truestep.core.examples import Example
+from truestep.core.pictures import described
 from truestep.engine.engine import Engine
 from truestep.tasks.sampled.answers import Group, Taught, has_room
 from truestep.training.answering import Answerer
@@ -68,8 +69,9 @@ class Showcase:
     def analysis(self, engine: Engine) -> dict[str, Any]:
         self.begin(engine)
         before, *_, after = (self._own or self.evaluator.seen[id(self.prompts)]) * 2
-        prompts = (group.prompt.target.conversation.messages[-1].text for group in before)
-        rows = zip(prompts, map(_shown, before), map(_shown, after), strict=True)
+        prompts = (group.prompt.target.conversation.record() for group in before)
+        shown = (described(prompt._replace(texts=prompt.texts[-1:])) for prompt in prompts)
+        rows = zip(shown, map(_shown, before), map(_shown, after), strict=True)
         return {"answers": [dict(zip(("prompt", "before", "after"), row, strict=True)) for row in rows]}
 
 

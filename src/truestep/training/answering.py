@@ -15,6 +15,7 @@ from truestep.core.errors import RunError
 from truestep.core.examples import Example
 from truestep.core.keys import derive, mix
 from truestep.core.messages import warn
+from truestep.core.pictures import views_of
 from truestep.data.plan import consecutive_share
 from truestep.data.tokens.chat_template import ChatTemplate
 from truestep.engine.batch_loss import Limit
@@ -45,8 +46,8 @@ class Answerer:
         """Sample each prompt's answers, with noise that is keyed by the seed, the `purpose`, the row and the sample."""
         key, draws = derive(self.seed, "answers", purpose), []
         for prompt in prompts:
-            ids = tuple(prompt.sequences[0].ids.tolist())
-            draws += [Draw(ids, own) for own in mix(mix(key, prompt.row), np.arange(samples)).tolist()]
+            ids, views = tuple(prompt.sequences[0].ids.tolist()), tuple(views_of(prompt)[0])
+            draws += [Draw(ids, own, views) for own in mix(mix(key, prompt.row), np.arange(samples)).tolist()]
         sampled = self._sampled(draws, engine) if draws else {}
         if any(math.isnan(sample.entropy) for sample in sampled.values()):
             raise RunError("the model's outputs are not finite, so it has no answers. Lower --lr.")

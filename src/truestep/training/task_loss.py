@@ -12,6 +12,7 @@ from truestep.core.forward import Objective, Request
 from truestep.core.messages import Note
 from truestep.core.patching import assigned, in_mode
 from truestep.engine.example_loss import ExampleLoss
+from truestep.models.architectures import word_table
 from truestep.models.choose import choose_runner, draws_own_masks
 from truestep.models.dropout import dropout_rate, has_dropout
 from truestep.models.loading import Loaded, Pretrained
@@ -91,7 +92,7 @@ def task_loss(
 def _rows_to_train(model: Any, task: Task, train: Iterable[Example]) -> tuple[list[int], list[Note]]:
     """List the tokens whose rows train beside adapters, which cannot make a model read or write an unlearnt one."""
     tokens, notes = task.head.untrained_tokens(model), []
-    more = unlearnt_tokens(model, task.tokenizer, train) if task.tokenizer else []
+    more = unlearnt_tokens(model, task.tokenizer, train) if task.tokenizer and word_table(model) else []
     for own, lack in ((tokens, "to end a turn"), (more := [one for one in more if one not in tokens], "some tokens")):
         if own:
             names = listing(task.tokenizer.convert_ids_to_tokens(own))

@@ -65,7 +65,7 @@ def _mark(field: str, place: int) -> str:
 def _marked(message: Message, place: int) -> Message:
     mark = _mark("content", place) if message.content else ""
     # An answer's text may begin with reasoning, which is the template's to cut.
-    content = message.content + mark if message.role == ASSISTANT else mark + message.content
+    content = message.content + mark if message.role == ASSISTANT or message.pictures else mark + message.content
     reasoning = message.reasoning and _mark("reasoning", place)
     calls = [call | {"function": call["function"] | {"name": _mark("calls", place)}} for call in message.calls]
     return message._replace(content=content, reasoning=reasoning, calls=calls)

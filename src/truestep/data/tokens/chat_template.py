@@ -5,6 +5,7 @@ Nothing is assumed about a template. All is found by rendering conversations, so
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime
 from functools import cached_property
@@ -13,7 +14,9 @@ from typing import Any
 
 from truestep.core.errors import InputError, first_line
 from truestep.core.messages import say
+from truestep.core.pictures import Picture
 from truestep.data.tokens.framing import Framing, framing_of
+from truestep.data.tokens.picture_processor import processor_for
 from truestep.readers.conversation import ASSISTANT, REASONING, Conversation, Json, Message
 
 MARKER = "\ue000answer\ue000"
@@ -111,7 +114,32 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
         has_calls = any(message.calls for message in conversation.messages)
-        return self._apply(conversation, prompt, has_calls and self._takes_arguments_as_text)
+        text = self._apply(conversation, prompt, has_calls and self._takes_arguments_as_text, self._needs_parts)
+        pictures = [picture for message in conversation.messages for picture in message.pictures]
+        return self._with_placeholders(text, pictures) if pictures else text
+
+    def _with_placeholders(self, text: str, pictures: Sequence[Picture]) -> str:
+        """Put all of each picture's tokens where the template has written one token, or has left its mark."""
+        processor = processor_for(self.tokenizer)
+        first, *rests = re.split(
+            "|".join([re.escape(processor.stock.image_token), *(one.mark for one in pictures)]), text
+        )
+        if len(rests) != len(pictures):
+            raise InputError("the chat template drops or repeats a picture. Give another with --chat-template.")
+        return first + "".join(
+            processor.placeholder(one).text + rest for one, rest in zip(pictures, rests, strict=True)
+        )
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates that know of pictures take a message's content only as a list of typed parts."""
+
+        def shows_text(as_parts: bool) -> bool:
+            with suppress(InputError):
+                return MARKER in self._apply(Conversation([Message("user", MARKER)]), True, False, as_parts)
+            return False
+
+        return "image" in self.source and not shows_text(as_parts=False) and shows_text(as_parts=True)
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
@@ -124,8 +152,11 @@ class ChatTemplate:
         except InputError as error:
             return isinstance(error.__cause__, TypeError)
 
-    def _apply(self, conversation: Conversation, prompt: bool, as_text: bool) -> str:
+    def _apply(self, conversation: Conversation, prompt: bool, as_text: bool, as_parts: bool = False) -> str:
         messages = [_for_template(message, as_text) for message in conversation.messages]
+        for fields, message in zip(messages, conversation.messages, strict=True):
+            if as_parts or (message.pictures and "image" in self.source):
+                fields["content"] = _parts(message)
         options = {"tools": list(conversation.tools) or None, "add_generation_prompt": prompt, "tokenize": False}
         try:
             with self._clock():
@@ -150,6 +181,14 @@ def _for_template(message: Message, arguments_as_text: bool) -> Json:
     if message.calls:
         fields["tool_calls"] = [_with_text_arguments(call) if arguments_as_text else call for call in message.calls]
     return fields
+
+
+def _parts(message: Message) -> list[Json]:
+    first, *rests = re.split("|".join(picture.mark for picture in message.pictures) or "(?!)", message.content)
+    parts = [{"type": "text", "text": first}] if first or not rests else []
+    for text in rests:
+        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+    return parts
 
 
 def _with_text_arguments(call: Json) -> Json:

@@ -18,6 +18,7 @@ from truestep.readers.formats.cells import quote
 _NAMES = re.compile(
     r"(begin|start|end)(of)?(text|turn|sentence|headerid)?|im(start|end|sep)|eo[tm](id)?|s|[be]os|pad"
     r"|system|developer|user|assistant"
+    r"|((start|end)of|faketokenaround)?image(pad|softtoken)?|vision(start|end)|videopad"
 )
 # Characters for private use, one for each token: as it stands in a user's text, and in the copy's vocabulary.
 _ESCAPED, _RENAMED = 0x10E000, 0x10F000

@@ -78,6 +78,10 @@ class ExampleStore:
         return (self[row] for row in range(len(self)))
 
     @property
+    def rows_with_extras(self) -> Iterable[int]:
+        return self._extras
+
+    @property
     def lengths(self) -> Integers:
         """The number of tokens in each example."""
         ends: NDArray[np.int64] = np.asarray(self._ids.ends)
@@ -93,5 +97,8 @@ class ExampleStore:
             digest.update(ascii(target).encode())
         for row, extras in self._extras.items():
             for name, entries in extras.items():
-                digest.update(f"{row} {name}".encode() + b"".join(np.asarray(one).tobytes() for one in entries))
+                parts = (
+                    ascii(one).encode() if isinstance(one, tuple) else np.asarray(one).tobytes() for one in entries
+                )
+                digest.update(f"{row} {name}".encode() + b"".join(parts))
         return digest.hexdigest()[:16]

@@ -43,6 +43,8 @@ def fast_path(eager: Eager, loss: BatchLoss[Any], total_steps: int, meddling: Me
     strategy, settings = eager.strategy, eager.settings
     if not isinstance(loss, ExampleLoss) or not isinstance(loss.runner, PackedRunner):
         lacking = "a model that runs packed, and is no encoder-decoder"
+    elif not loss.runner.has_fixed_shapes:
+        lacking = "rows without pictures"
     elif not strategy.runs_whole_blocks:
         lacking = f"a strategy that runs whole blocks, and {strategy.name} does not"
     elif strategy.precision.half_weights or settings.loss_scale_per_loss:

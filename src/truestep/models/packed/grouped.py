@@ -92,6 +92,29 @@ def padded_attention(
     return output.transpose(1, 2).flatten(0, 1).index_select(0, slot_of_token)
 
 
+def attend_both_ways(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Tensor,
+    seen: Tensor,
+    keys: Tensor,
+    site: Tensor | None,
+    pattern: Pattern,
+    scale: float,
+    rate: float,
+) -> Tensor:
+    """Attend from a run of tokens to all that are `seen`, which end with that run. A window only looks back."""
+    chosen = query[queries], _for_each_head(query, key[seen]), _for_each_head(query, value[seen])
+    q, k, v = (tensor.to(value.dtype).transpose(0, 1)[None] for tensor in chosen)
+    places, bias, masks = torch.arange(len(seen), device=value.device), None, None
+    if pattern.window is not None:
+        bias = torch.where(places[-len(queries) :, None] - places < pattern.window, 0.0, -math.inf).to(value.dtype)
+    if site is not None:
+        masks = keys[queries][None, None], attention_columns(site.tolist(), q.shape[1], len(seen), q.device)
+    return _Kernel(pattern, None, scale, rate)(q, k, v, bias, masks)[0].transpose(0, 1)
+
+
 def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
     repeats = query.shape[1] // shared.shape[1]
     return shared.repeat_interleave(repeats, dim=1) if repeats > 1 else shared

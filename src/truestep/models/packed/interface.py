@@ -18,7 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from truestep.models.call import current
 from truestep.models.packed.attention import attend
 from truestep.models.packed.band import Pattern
-from truestep.models.packed.grouped import grouped_attention
+from truestep.models.packed.grouped import attend_both_ways, grouped_attention
 from truestep.models.packed.pack import Pack
 from truestep.models.packed.prefixes import attend_singly, attends_singly
 
@@ -57,7 +57,14 @@ def _attention(
     if (pack := _current_pack()) is not None:
         _refuse_others({"a mask of its own": attention_mask} | options)
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-        return _attend_packed(module, query, key, value, pack, options)[None], None
+        output = _attend_packed(module, query, key, value, pack, options)
+        if pack.pictures and pack.pictures.spans:
+            rate, scale = _rate_and_scale(query, options)
+            site = module.keyed_dropout_site.key if rate > 0 else None
+            how = pack.keys, site, _pattern(module, options), scale, rate
+            rows = [attend_both_ways(query, key, value, queries, seen, *how) for queries, seen in pack.pictures.spans]
+            output = output.index_copy(0, torch.cat([span.queries for span in pack.pictures.spans]), torch.cat(rows))
+        return output[None], None
     if attention_mask is not None and attention_mask.ndim == 2:
         return _attend_unpadded(module, query, key, value, attention_mask, options), None
     is_one_step = query.shape[2] == 1 and (attention_mask is None or attention_mask.shape[1] == 1)

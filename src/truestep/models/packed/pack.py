@@ -8,12 +8,13 @@ from torch import Tensor
 from truestep.core.examples import Integers
 from truestep.models.layout import Layout
 from truestep.models.packed.prefixes import Prefixes
+from truestep.models.pictures.inputs import PackedPictures
 
 
 class Pack(NamedTuple):
     """All that the wrappers know of a micro-batch."""
 
-    input_ids: Tensor  # [1, tokens], and so are the next two.
+    input_ids: Tensor  # [1, tokens], and so are the next two. Positions may have axes in front.
     position_ids: Tensor
     token_type_ids: Tensor | None
     boundaries: Tensor  # Where each sequence starts, and where the last ends.
@@ -30,6 +31,7 @@ class Pack(NamedTuple):
     # With these the tokens are the distinct ones, and the boundaries still those of the whole sequences.
     prefixes: Prefixes | None = None
     distinct_read: Tensor | None = None  # Several sequences may then read one token.
+    pictures: PackedPictures | None = None
 
     def lengths_by_token(self) -> Integers:
         """Return the length of each token's sequence, on the host. Shared tokens count for each of their sequences."""

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from truestep.core.examples import Example, Integers
+from truestep.core.pictures import identities, views_of
 from truestep.models.layout import Layout
 
 LEAST_SAVING = 0.08  # Of the tokens. Gathering keys and values costs about half of that.
@@ -31,13 +32,13 @@ def common_length(first: Integers, second: Integers) -> int:
 
 
 def alike_together(examples: Sequence[Example]) -> list[Example]:
-    return sorted(examples, key=lambda example: (_order(example.sequences[0].ids), example.row))
+    return sorted(examples, key=lambda example: (_order(_identities(example)[0]), example.row))
 
 
 def own_tokens(example: Example, before: Example | None) -> int:
     """Those that it adds to a pack which holds `before`, at most."""
-    earlier, count = [tokens.ids for tokens in before.sequences[:1]] if before else [], 0
-    for ids, *_ in example.sequences:
+    earlier, count = _identities(before)[:1] if before else [], 0
+    for ids in _identities(example):
         count += len(ids) - max((common_length(ids, other) for other in earlier[:1] + earlier[-1:]), default=0)
         earlier.append(ids)
     return count
@@ -45,7 +46,7 @@ def own_tokens(example: Example, before: Example | None) -> int:
 
 def find_prefixes(layout: Layout) -> tuple[Integers, Integers, Integers] | None:
     """The fields of `Prefixes`, or None if too little is shared."""
-    sequences = np.split(layout.ids, layout.starts[1:])
+    sequences = [identities(tokens.ids, views) for tokens, views in zip(layout.sequences, layout.views, strict=True)]
     owners, own_lengths = np.arange(layout.size), layout.lengths.copy()
     # In this order, a sequence shares the most with the one before it.
     order = sorted(range(len(sequences)), key=lambda index: _order(sequences[index]))
@@ -78,6 +79,10 @@ def attend_singly(
             output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not shared, scale=scale, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
+
+
+def _identities(example: Example) -> list[Integers]:
+    return [identities(tokens.ids, views) for tokens, views in zip(example.sequences, views_of(example), strict=True)]
 
 
 def _order(ids: Integers) -> bytes:

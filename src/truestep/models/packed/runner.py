@@ -42,6 +42,7 @@ _GPU_PRUNE_FROM = 8192  # Below this many tokens a GPU waits for kernel launches
 class PackedRunner(Runner):
     name = "packed"
     memory_margin = 1.75
+    has_fixed_shapes = True  # Whether a graph can hold its passes.
 
     def __init__(self, model: Any, *, prunes: bool = True, **options: Any) -> None:
         super().__init__(model, **options)

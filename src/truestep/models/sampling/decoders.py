@@ -13,6 +13,8 @@ from transformers.cache_utils import DynamicLayer
 
 from truestep.core.devices import upload
 from truestep.core.examples import Integers
+from truestep.core.pictures import View
+from truestep.models.pictures.inputs import has_position_axes, position_axes, stock_inputs
 
 _ROOM = 32  # The tokens by which a cache grows at a time.
 
@@ -25,12 +27,19 @@ class Cached:
         self._takes = set(inspect.signature(type(model).forward).parameters)
         self._cache: dict[str, Cache] = {}  # Under the name that this model has for it.
 
-    def start(self, prompts: Sequence[Integers], owners: Integers) -> Tensor:
+    def start(self, prompts: Sequence[Integers], owners: Integers, views: Sequence[Sequence[View]] = ()) -> Tensor:
         """Begin a sequence for each of the `owners`, which are places among the prompts."""
         real = _real(prompts)[:, ::-1]
         self._mask = upload(real.astype(np.int64), self.device)
-        self._positions = upload((real.cumsum(1) - 1).clip(0), self.device)
-        logits = self._logits(upload(_padded(prompts, real), self.device))
+        positions, ids = (real.cumsum(1) - 1).clip(0), upload(_padded(prompts, real), self.device)
+        if any(views) and has_position_axes(self.model):
+            positions = np.zeros((3, *real.shape), dtype=np.int64)
+            positions[:, real] = np.hstack(
+                [position_axes(self.model, *one) for one in zip(prompts, views, strict=True)]
+            )
+        self._positions = upload(positions, self.device)
+        logits = self._logits(ids, **stock_inputs(views, ids))
+        self._positions = self._positions.view(-1, *real.shape)[0]  # A text's are the same on every axis.
         for cache in self._cache.values():
             cache.layers = [_GrowingLayer(one) if type(one) is DynamicLayer else one for one in cache.layers]
         self.keep(rows := upload(owners, self.device))
@@ -47,9 +56,9 @@ class Cached:
         for cache in self._cache.values():
             cache.reorder_cache(rows)
 
-    def _logits(self, ids: Tensor) -> Tensor:
+    def _logits(self, ids: Tensor, **pictures: Tensor) -> Tensor:
         options = {"position_ids": self._positions, "logits_to_keep": 1}
-        options = {name: value for name, value in options.items() if name in self._takes} | self._cache
+        options = {name: value for name, value in options.items() if name in self._takes} | self._cache | pictures
         output = self.model(input_ids=ids, attention_mask=self._mask, use_cache=True, return_dict=True, **options)
         self._cache = dict([next((name, value) for name, value in output.items() if isinstance(value, Cache))])
         return output.logits[:, -1].float()
@@ -61,8 +70,8 @@ class Whole:
     def __init__(self, model: Any, device: torch.device, limit: int) -> None:
         self.model, self.device, self.limit = model, device, limit
 
-    def start(self, prompts: Sequence[Integers], owners: Integers) -> Tensor:
-        real = _real(prompts)
+    def start(self, prompts: Sequence[Integers], owners: Integers, views: Sequence[Sequence[View]] = ()) -> Tensor:
+        real, self._views = _real(prompts), views if any(views) else ()
         self._ids, self._last = upload(_padded(prompts, real), self.device), upload(real.sum(1) - 1, self.device)
         logits = self._logits()
         self.keep(rows := upload(owners, self.device))
@@ -75,11 +84,13 @@ class Whole:
 
     def keep(self, rows: Tensor) -> None:
         self._ids, self._last = self._ids.index_select(0, rows), self._last.index_select(0, rows)
+        self._views = [self._views[row] for row in rows.tolist()] if self._views else ()
 
     def _logits(self) -> Tensor:
         rows, places = (torch.arange(size, device=self.device) for size in self._ids.shape)
         mask = (places <= self._last[:, None]).long()
-        logits = self.model(input_ids=self._ids, attention_mask=mask, use_cache=False, return_dict=True).logits
+        options = {"use_cache": False, "return_dict": True, **stock_inputs(self._views, self._ids)}
+        logits = self.model(input_ids=self._ids, attention_mask=mask, **options).logits
         return logits[rows, self._last].float()
 
 

@@ -12,6 +12,7 @@ import torch
 
 from truestep.core.devices import is_out_of_memory, upload
 from truestep.core.errors import first_line
+from truestep.core.pictures import View
 from truestep.models.embedded import embedded_tokens
 from truestep.models.sampling.choice import choose
 from truestep.models.sampling.decoders import Cached, Whole
@@ -29,6 +30,12 @@ class Draw(NamedTuple):
 
     prompt: tuple[int, ...]
     key: int  # 64 bits, from which all of its noise follows.
+    views: tuple[View, ...] = ()  # The prompt's pictures.
+
+    @property
+    def start(self) -> tuple[Any, ...]:
+        """What draws share if their prompt is computed once."""
+        return self.prompt, *(view.picture.digest for view in self.views)
 
 
 class Decoding(NamedTuple):
@@ -57,10 +64,10 @@ class Sampler:
 
     def groups(self, draws: Sequence[Draw], decoding: Decoding, size: int) -> list[list[Draw]]:
         """Put draws of like length together, the longest first. One prompt's stay together if they fit."""
-        ordered = sorted(draws, key=lambda draw: (-len(draw.prompt), draw))
+        ordered = sorted(draws, key=lambda draw: (-len(draw.prompt), draw.start, draw.key))
         size = size if self.fault is None else min(size, _MOST_UNCACHED)
         groups: list[list[Draw]] = []
-        for prompt, alike in groupby(ordered, key=lambda draw: draw.prompt):
+        for (prompt, *_), alike in groupby(ordered, key=lambda draw: draw.start):
             own = list(alike)
             # Near the limit, a long prompt's padding would take room from a short one.
             longest = len(groups[-1][0].prompt) if groups else 0
@@ -108,7 +115,9 @@ class Sampler:
     def __call__(self, draws: Sequence[Draw], decoding: Decoding) -> list[Sample]:
         """Sample one group. The caller turns gradients and dropout off."""
         decoder = (Cached if self.uses_cache else Whole)(self.model, self.device, decoding.limit)
-        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(draw.prompt for draw in draws))}
+        distinct = {draw.start: draw for draw in draws}
+        places = {start: place for place, start in enumerate(distinct)}
+        prompts, views = [np.array(one.prompt) for one in distinct.values()], [one.views for one in distinct.values()]
         room = [min(decoding.max_new_tokens, decoding.limit - len(draw.prompt)) for draw in draws]
         samples, rows = [Sample() for _ in draws], list(range(len(draws)))
         keys = upload(np.array([draw.key for draw in draws], dtype=np.uint64).view(np.int64), self.device)
@@ -119,7 +128,7 @@ class Sampler:
             return not samples[row].is_finished and len(samples[row].ids) < room[row]
 
         with sampling(self.model):
-            logits = decoder.start(list(map(np.array, places)), np.array([places[draw.prompt] for draw in draws]))
+            logits = decoder.start(prompts, np.array([places[draw.start] for draw in draws]), views)
             for position in range(most):
                 tokens, entropy = choose(logits, keys, position, decoding.temperature, decoding.top_p)
                 unseen.append(torch.stack([tokens.float(), entropy]))  # fp32 holds any id below 16 million.

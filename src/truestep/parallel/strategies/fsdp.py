@@ -176,6 +176,8 @@ def _untied_embeddings(model: Any) -> list[nn.Module]:
     has_head = hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None
     if not has_head or getattr(getattr(model, "config", None), "tie_word_embeddings", True):
         return []
+    if model.main_input_name == "pixel_values":
+        return []
     return [table] if isinstance(table := model.get_input_embeddings(), nn.Embedding) else []
 
 

@@ -21,10 +21,15 @@ LINE_TOO_LONG = (
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels."
 USE_MAP = "To turn each row into one that truestep reads, give --map FILE.py:FUNCTION."
 
+DATA_URL = "data:image/"
+
 Cell = Any  # Text, or a list or dict of cells.
 Cells = dict[str, Cell]
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_PICTURE_FILE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}|....ftypavif", re.DOTALL
+)
 _EXPONENT = r"(e[+-]?\d+)?"
 _WITH_POINT = re.compile(r"[+-]?(?=\.?\d)(\d*|[1-9]\d{0,2}([, ']\d{3})+)(\.\d*)?" + _EXPONENT)
 _WITH_COMMA = re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([. ']\d{3})+)(,\d+)?" + _EXPONENT)
@@ -33,10 +38,22 @@ _LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[\d.]+)(\s+(?
 NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
 
 
+class Embedded(str):
+    """A cell that holds a picture itself, as a file's bytes or a PIL image. Its text is the picture's name."""
+
+    content: Any
+
+    @classmethod
+    def of(cls, content: Any, name: str | None = None) -> "Embedded":
+        cell = cls(name or "a picture")
+        cell.content = content
+        return cell
+
+
 def as_cell(value: Any, depth: int = 0, limit: float = MAX_CELL) -> Cell:
     """A value from JSON, a workbook or a data frame, as a CSV file would hold it."""
     if isinstance(value, str):
-        if len(value) > limit:
+        if len(value) > limit and not value.startswith(DATA_URL):
             raise InputError(TOO_LONG)
         # JSON can hold half an emoji, as in a text that was cut short, and no tokenizer takes that.
         return value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)
@@ -44,6 +61,10 @@ def as_cell(value: Any, depth: int = 0, limit: float = MAX_CELL) -> Cell:
         raise InputError(TOO_DEEP)
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if hasattr(value, "getbands") or (isinstance(value, bytes) and _PICTURE_FILE.match(value)):
+        return Embedded.of(value)
+    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # As `datasets` stores a picture.
+        return Embedded.of(value["bytes"], value["path"]) if value["bytes"] else as_cell(value["path"])
     if isinstance(value, Mapping):
         return {str(key): as_cell(item, depth + 1, limit) for key, item in value.items()}
     if isinstance(value, list | tuple):

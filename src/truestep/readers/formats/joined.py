@@ -28,6 +28,8 @@ def joined(tables: Sequence[Table]) -> Table:
     told = (renaming[name] for table, renaming in zip(tables, renamings, strict=True) for name in table.label_columns)
     files: Any = {table.name: frozenset(renaming.values()) for table, renaming in zip(tables, renamings, strict=True)}
     sources = tuple(name for table in tables for name in table.sources)
+    pictures = (renaming[name] for table, renaming in zip(tables, renamings, strict=True) for name in table.pictures)
+    whole = replace(whole, pictures=tuple(dict.fromkeys(pictures)))
     return replace(whole, rows=rows, label_columns=tuple(dict.fromkeys(told)), files=files, sources=sources)
 
 

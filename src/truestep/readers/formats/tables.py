@@ -61,6 +61,7 @@ class Table:
     has_header: bool = True
     label_columns: tuple[str, ...] = ()  # Where its layout tells which columns may be the label.
     sources: tuple[str, ...] = ()  # The file's own columns that some of these were made from.
+    pictures: tuple[str, ...] = ()  # The columns that hold pictures.
     is_parallel: bool = False  # Whether each column is a file of lines, the source's first.
     files: Mapping[str | None, frozenset[str]] = field(default_factory=dict)  # Each one's columns, if made of several.
 

@@ -19,8 +19,10 @@ from truestep.readers.formats.cells import (
     quote,
     text_of,
 )
+from truestep.readers.formats.pictures import Album, pictures_in
 from truestep.readers.formats.unquoted import typed
 from truestep.readers.layouts.prose import answer_text, are_text_blocks, prose_of
+from truestep.readers.layouts.shown import PLACEHOLDER, with_row_pictures
 from truestep.readers.layouts.tool_calls import are_calls, are_written_in, calls_in, holds_tools, tools_in
 from truestep.readers.layouts.vendors import Parts, is_item, parts_of, results_of
 
@@ -49,7 +51,8 @@ TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0"
 def conversation_of(value: Any) -> Conversation:
     """From a prompt or a list of messages, as Python code gives them."""
     cell = as_cell(value)
-    return Conversation(messages_in(cell) or [Message("user", prose_of(cell))])
+    messages = messages_in(cell if isinstance(cell, str) else Album().in_messages(cell))
+    return Conversation(with_row_pictures(messages or [Message("user", prose_of(cell))], {}))
 
 
 def is_message(item: Cell) -> bool:
@@ -77,7 +80,13 @@ def plays(name: str, keys: Collection[str]) -> bool:
 
 
 def prompt_in(schema: Schema, cells: Cells) -> Conversation:
-    """The row without its label column."""
+    """Read the row without its label column."""
+    prompt = _prompt_in(schema, cells)
+    return prompt._replace(messages=with_row_pictures(prompt.messages, cells))
+
+
+def _prompt_in(schema: Schema, cells: Cells) -> Conversation:
+    cells = cells | {name: "" for name, cell in cells.items() if pictures_in(cell)}
     others = {name: cell for name, cell in cells.items() if name not in (*schema.text, schema.label)}
     _refuse_media(others)
     tools = tools_in(next((cell for name, cell in others.items() if plays(name, TOOLS) and holds_tools(cell)), ""))
@@ -96,7 +105,7 @@ def prompt_in(schema: Schema, cells: Cells) -> Conversation:
 
 def conversation_in(schema: Schema, cells: Cells, is_prose: bool = False) -> Conversation:
     """Read the row with its answer. `is_prose` tells whether the lists in that one's column are sentences."""
-    prompt = prompt_in(schema, cells)
+    prompt = _prompt_in(schema, cells)
     messages = list(prompt.messages)
     if schema.label and schema.label not in schema.text and (cells[schema.label] or messages[-1].role != ASSISTANT):
         answers = answers_in(cells[schema.label], prompt.tools, is_prose)
@@ -106,7 +115,7 @@ def conversation_in(schema: Schema, cells: Cells, is_prose: bool = False) -> Con
         is_free = name not in (*schema.text, schema.label) and not messages[-1].reasoning
         if name_key(name) in THINKING and is_free and isinstance(reasoning := typed(cell), str):
             messages[-1] = messages[-1]._replace(reasoning=reasoning.strip(), reasoning_name=name)
-    return prompt._replace(messages=messages)
+    return prompt._replace(messages=with_row_pictures(messages, cells))
 
 
 def answers_in(cell: Cell, tools: Sequence[Json], is_prose: bool = False) -> list[Message]:
@@ -160,10 +169,12 @@ def _messages(item: Cells, tools: Sequence[Json]) -> list[Message]:
     parts = Parts(calls=[content]) if name in CALLING_ROLES else parts_of(content)
     if role != ASSISTANT and (parts.calls or parts.reasoning):
         raise InputError(f"it has a tool call or reasoning, and its role is {quote(name)}.")
+    if role != "user" and (parts.pictures or PLACEHOLDER in parts.text):
+        raise InputError(f"it has a picture, and its role is {quote(name)}. Only the user's turns can have one.")
     if parts.results and not (parts.text or parts.calls):
         return parts.results
     if role != ASSISTANT:
-        return [*parts.results, Message(role, parts.text, fields=typed(fields))]
+        return [*parts.results, Message(role, parts.text, fields=typed(fields), pictures=parts.pictures or ())]
 
     calls = [call for cell in (*parts.calls, _take(fields, CALLS)) for call in calls_in(cell, tools)]
     calls = [] if "<tool_call>" in parts.text and are_written_in(parts.text, calls) else calls
@@ -213,8 +224,8 @@ def _refuse_media(cells: Cells) -> None:
     for name, cell in cells.items():
         if is_media(name) and cell and cell != "false" and list_of(cell) != []:
             raise InputError(
-                f"the model would not see what is in {quote(name)}, since truestep trains on text alone. "
-                "Remove it if the answers do not depend on it."
+                f"the model would not see what is in {quote(name)}. truestep takes no audio or video, and pictures "
+                "as parts or in a column. Remove it if the answers do not depend on it."
             )
 
 

@@ -6,9 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from truestep.core.errors import InputError
+from truestep.core.pictures import Picture
 from truestep.readers.conversation import Message
 from truestep.readers.formats.cells import Cell, Cells, name_key, text_of
+from truestep.readers.formats.pictures import PART_TYPES, pictures_in
 from truestep.readers.formats.unquoted import typed
+from truestep.readers.layouts.shown import PLACEHOLDER
 
 # A part's kind is its "type", or else the name of the one field that it has.
 _CALLS = ("tooluse", "functioncall", "toolcall")
@@ -26,6 +29,7 @@ class Parts:
     reasoning: str = ""
     calls: list[Cells] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
 
 
 def parts_of(content: Cell) -> Parts:
@@ -43,8 +47,15 @@ def parts_of(content: Cell) -> Parts:
             parts.reasoning += parts_of(_first(fields, "thinking", "text", "reasoningtext", "content", "summary")).text
         elif kind == "text":
             parts.text += fields["text"]
+        elif kind in PART_TYPES and "type" in fields and "source" not in fields:
+            pictures = [one.picture for cell in fields.values() for one in pictures_in(cell)][:1]
+            parts.text += pictures[0].mark if pictures else PLACEHOLDER
+            parts.pictures += pictures
         elif kind not in _WITHOUT_TEXT:
-            raise InputError('its "content" holds something other than text, and truestep trains on text alone.')
+            raise InputError(
+                'its "content" holds something other than text, or a picture as {"type": "image"} or "image_url". '
+                "truestep takes no audio or video."
+            )
     return parts
 
 
@@ -58,7 +69,7 @@ def results_of(content: Cell, fields: Cells, *, are_parts: bool = False) -> list
     if isinstance(content, list) and content and all(isinstance(part, dict) for part in content):
         kinds = [_kind_of(part)[0] if are_parts or "type" in part else "" for part in content]
         if are_parts and "image" in kinds:
-            raise InputError("a tool's result holds an image, and truestep trains on text alone.")
+            raise InputError("a tool's result holds a picture. Only the user's turns can have one.")
         if set(kinds) <= {"text", "json"}:
             content = "".join(_as_text(part.get("json") or part.get("text", "")) for part in content)
     text = _as_text(content)

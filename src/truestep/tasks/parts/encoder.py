@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from truestep.core.errors import InputError
+from truestep.core.errors import InputError, located
 from truestep.core.examples import Example, Part, Record, Schema
 from truestep.core.messages import Note, plural
+from truestep.core.pictures import PICTURES, View
 from truestep.data.tokens.framing import framing_of, stays_text
 from truestep.data.tokens.store import ExampleStore
 from truestep.data.tokens.tokenise import tokenise, tokenise_in_windows
@@ -38,6 +39,10 @@ class Encoder(Part):
         """Yield the examples in order, and add to `notes` what the user should know of them."""
         raise NotImplementedError
 
+    def views(self, example: Example, record: Record) -> list[tuple[View, ...]]:
+        """Find the record's pictures that each of its example's sequences holds."""
+        raise InputError(f"the {self.schema.task} task takes no pictures.")
+
     def describe_cuts(self, examples: ExampleStore, truncated: int, name: str | None) -> Iterator[Note]:
         """Say what the length has cost a set. One that is only to be predicted has no name."""
         if name and truncated:
@@ -52,11 +57,14 @@ class Encoder(Part):
         def examples() -> Iterator[Example]:
             for example, is_cut in self.encode(records, notes):
                 cut.append(is_cut)
+                if (record := records[example.row]).pictures:
+                    with located(name, record.place):
+                        example = example._replace(extras={**example.extras, PICTURES: self.views(example, record)})
                 yield example
 
         store = ExampleStore(examples())
         if not any(note.rewrites for note in notes):  # An encoder that renders conversations has looked itself.
-            notes.extend(_framing(records, self.tokenizer, name))
+            notes.extend(_framing([one for one in records if not one.pictures], self.tokenizer, name))
         return Encoded(store, sum(cut), [*notes, *self.describe_cuts(store, sum(cut), name)])
 
     def again(self, records: Sequence[Record]) -> ExampleStore:
@@ -104,5 +112,5 @@ def _framing(records: Sequence[Record], tokenizer: Any, name: str | None) -> Ite
         targets = record.target if isinstance(record.target, tuple) else (record.target,)
         return "\n".join([*record.texts, *record.choices, *(one for one in targets if isinstance(one, str))])
 
-    if found := list(filter(None, map(framing_of(tokenizer).pattern.search, map(text, records)))):
+    if records and (found := list(filter(None, map(framing_of(tokenizer).pattern.search, map(text, records))))):
         yield Note(f"{name or 'the input'}: in {plural(len(found), 'row')}, {stays_text(found[0][0])}.", rewrites=True)

@@ -13,6 +13,8 @@ from truestep.core.examples import IGNORED, Example, Head, Part, Schema, Tokens
 from truestep.core.messages import Note
 from truestep.tasks.hints import Pretrained
 
+HEADLESS = "headless"  # In the options of a published model's schema: its kind tells the task, and it has no head yet.
+
 
 @dataclass(frozen=True)
 class TaskHead(Head, Part):

@@ -37,11 +37,13 @@ class Schedule:
 
     large: Mapping[str, Any] = field(default_factory=dict)  # What a large file gets in place of the usual values.
     speedup: int = 1  # A small file gets batches that are this much smaller, and a rate this much higher.
+    rate: float = DEFAULT_LR  # At the usual width.
+    always_probes: bool = False  # Whether a new head starts from a probe, however many rows there are.
 
     def choose(self, given: Given, rows: int, config: Any) -> dict[str, Any]:
         is_small, width = rows < _SMALL_FILE, getattr(config, "hidden_size", _BASE_WIDTH)
         batch_size = given.batch_size or (_SMALL_BATCH_SIZE // self.speedup if is_small else DEFAULT_BATCH_SIZE)
-        lr = _rounded(DEFAULT_LR * _BASE_WIDTH / min(max(width, _LEAST_WIDTH), _BASE_WIDTH))
+        lr = _rounded(self.rate * _BASE_WIDTH / min(max(width, _LEAST_WIDTH), _BASE_WIDTH))
         usual = {"epochs": _epochs(_ENOUGH_UPDATES, rows, batch_size), "batch_size": batch_size, "lr": lr}
         own = {"lr": lr * self.speedup} if is_small else dict(self.large)
         return usual | own | ({"lr": DEFAULT_LORA_LR} if given.lora_rank else {})

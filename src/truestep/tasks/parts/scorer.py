@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.core.examples import Example, Part, Record, Schema
+from truestep.core.pictures import named
 from truestep.tasks.parts.loss import Scores
 
 Resampler = Callable[[NDArray[np.integer]], dict[str, float]]
@@ -59,7 +60,8 @@ class Scorer(Part):
 
     def texts(self, record: Record) -> dict[str, str]:
         """Name a row's texts for --mistakes. The file's own names might be those of the other columns."""
-        return {f"text_{place}" if place > 1 else "text": text for place, text in enumerate(record.texts, 1)}
+        texts = enumerate((named(text, record.pictures) for text in record.texts), 1)
+        return {f"text_{place}" if place > 1 else "text": text for place, text in texts}
 
 
 class Thresholds(Part):

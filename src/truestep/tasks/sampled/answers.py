@@ -58,7 +58,7 @@ class Group(NamedTuple):
         """Make an answer an example, from its sampled ids. `row` is its number in the batch."""
         prompt, ids = self.prompt.sequences[0].ids, np.array(self.answers[place].ids)
         tokens = Tokens(np.concatenate([prompt, ids[:-1]]), read=np.arange(len(ids)) + len(prompt) - 1)
-        return Example(row, (tokens,), ids, {name: [value] for name, value in extras.items()})
+        return Example(row, (tokens,), ids, {**self.prompt.extras, **{name: [one] for name, one in extras.items()}})
 
 
 class PromptEncoder(ChatEncoder):
