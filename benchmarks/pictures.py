@@ -109,9 +109,8 @@ def speed():
     ours, theirs = (apart(timed, tool, 5 * BATCH_SIZE) for tool in (with_truestep, with_trl))
     print("| tool | s per update, first epoch | later ones | peak MB |\n|---|--:|--:|--:|")
     for name, (first, later, memory) in {"truestep": ours, "TRL": theirs}.items():
-        print(
-            f"| {name} | {first:.1f} ({theirs[0] / first:.2f}x) | {later:.1f} ({theirs[1] / later:.2f}x) | {memory / 1e6:,.0f} |"
-        )
+        times = f"{first:.1f} ({theirs[0] / first:.2f}x) | {later:.1f} ({theirs[1] / later:.2f}x)"
+        print(f"| {name} | {times} | {memory / 1e6:,.0f} |")
 
 
 def reading():

@@ -59,3 +59,8 @@ def run_tower(tower: nn.Module, own: list[nn.Parameter], stock: Callable[..., An
 def _plainly(tower: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with assigned(current, "call", None), in_mode(tower, training=False):
         return stock(*args, **kwargs)
+
+
+def with_contiguous_states(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a tower's first block. Patches come transposed, which the sums would pass on and each norm would copy."""
+    return stock(*(states.contiguous() for states in args[:1]), *args[1:], **kwargs)

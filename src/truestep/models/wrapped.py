@@ -22,7 +22,7 @@ from truestep.models.dropout import Site, token_keys
 from truestep.models.experts import grouped_experts
 from truestep.models.norms import leaner_norms
 from truestep.models.rotary import rotary_wrappers
-from truestep.models.tower import own_weights, run_tower, vision_tower
+from truestep.models.tower import own_weights, run_tower, vision_tower, with_contiguous_states
 from truestep.models.vocabulary import LogitTransform, chunked_cross_entropy
 
 
@@ -113,6 +113,7 @@ class WrappedModel(ABC):
         yield from rotary_wrappers(self.model)
         if (tower := vision_tower(self.model)) is not None:
             yield tower, partial(run_tower, tower, list(own_weights(self.model)))
+            yield from ((block, with_contiguous_states) for block in find_blocks(tower)[:1])
         if self.decoder is not None:
             yield self.decoder, self._decode
         for block in dict.fromkeys(self.blocks):

@@ -11,8 +11,8 @@ from truestep.core.examples import Example
 from truestep.core.forward import Objective, Request
 from truestep.core.messages import Note
 from truestep.core.patching import assigned, in_mode
+from truestep.core.pictures import first_pictured
 from truestep.engine.example_loss import ExampleLoss
-from truestep.models.architectures import word_table
 from truestep.models.choose import choose_runner, draws_own_masks
 from truestep.models.dropout import dropout_rate, has_dropout
 from truestep.models.loading import Loaded, Pretrained
@@ -61,7 +61,8 @@ def task_loss(
     if is_quantized(model) and settings.lora_rank is None:
         raise InputError("this model's weights are in 4 bits, and cannot be trained. Add adapters: --lora-rank 16.")
     if settings.lora_rank is not None:
-        tokens, notes = _rows_to_train(model, task, train)
+        # A model that sees has learnt its template with that, though its pictures' tokens look unlearnt.
+        tokens, notes = ([], []) if first_pictured(samples) else _rows_to_train(model, task, train)
         lora = Lora(model, settings, settings.seed, loaded.new, task.head, tokens, loaded.adapter)
         notes += lora.notes
     options = {"seed": settings.seed, "recompute": settings.gradient_checkpointing}
@@ -92,7 +93,7 @@ def task_loss(
 def _rows_to_train(model: Any, task: Task, train: Iterable[Example]) -> tuple[list[int], list[Note]]:
     """List the tokens whose rows train beside adapters, which cannot make a model read or write an unlearnt one."""
     tokens, notes = task.head.untrained_tokens(model), []
-    more = unlearnt_tokens(model, task.tokenizer, train) if task.tokenizer and word_table(model) else []
+    more = unlearnt_tokens(model, task.tokenizer, train) if task.tokenizer else []
     for own, lack in ((tokens, "to end a turn"), (more := [one for one in more if one not in tokens], "some tokens")):
         if own:
             names = listing(task.tokenizer.convert_ids_to_tokens(own))
