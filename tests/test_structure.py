@@ -16,7 +16,7 @@ SOURCE = Path(truestep.__file__).parent
 
 def names_a_task(path):
     homes = set((TASKS | CORPUS_TASKS).values())
-    names = {*TASKS, *CORPUS_TASKS} - {"tokens"}  # That one is also what every log line counts.
+    names = {*TASKS, *CORPUS_TASKS} - {"tokens", "reward"}  # Those are also a log line's keys, and one is a setting.
     tree = ast.parse(path.read_text(encoding="utf-8"))
     calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     # Such as a config's `causal`, or the name of an extra.

@@ -181,9 +181,9 @@ def test_rows_without_a_prompt_or_an_answer_are_accounted_for():
         ({"role": "assistant", "content": "b", "weight": 0.5}, '"weight" is "0.5"'),
         ({"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}, 'must have a "name"'),
         ({"from": "function_call", "value": "{name"}, "must be valid JSON"),
-        ({"role": "assistant", "content": [{"type": "image", "text": ""}]}, "something other than text"),
+        ({"role": "assistant", "content": [{"type": "image", "text": ""}]}, "Only the user's turns"),
         ({"role": "assistant", "content": "b", "images": ["1.jpg"]}, '"images"'),
-        ({"role": "assistant", "content": [{"type": "image"}]}, "holds something other than text"),
+        ({"role": "assistant", "content": [{"type": "audio"}]}, "holds something other than text"),
     ],
 )
 def test_a_bad_message_is_refused_with_its_place(message, cause):

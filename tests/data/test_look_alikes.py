@@ -114,7 +114,7 @@ def test_a_header_makes_a_table_of_lines_with_at_signs(tmp_path):
 
 
 def test_media_are_refused_under_their_other_names_and_reasoning_gets_a_hint(capsys):
-    with pytest.raises(InputError, match='would not see what is in "image_urls"'):
-        read([chat("A cat.", image_urls=["a.png"])])
+    with pytest.raises(InputError, match='would not see what is in "video_urls"'):
+        read([chat("A cat.", video_urls=["a.mp4"])])
     read([chat("Here.", reasoning="It was sent.")])
     assert 'rename it "reasoning_content"' in capsys.readouterr().err

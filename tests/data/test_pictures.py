@@ -41,6 +41,12 @@ LAYOUTS = {
     "inline": asking({"type": "image", "image": "in/a.png"}),
     "table": {"image": "in/a.png", "prompt": "what?", "response": "a cat"},
     "other names": {"scan": "in/a.png", "question": "what?", "answer": "a cat"},
+    "two columns": {
+        "image": "in/a.png",
+        "image_url": "https://example.com/a.png",
+        "prompt": "what?",
+        "response": "a cat",
+    },
     "data url": {"photo": URL, "prompt": "what?", "response": "a cat"},
 }
 
@@ -74,7 +80,7 @@ def test_layouts(layout, form, folder, capsys):
             else tiny_vision.write(folder / "a.jsonl", [row])
         )
     )
-    assert "not used" not in capsys.readouterr().err.replace("not used: messages.content.image_url.detail", "")
+    assert ("not used" in capsys.readouterr().err) == (layout == "two columns")
 
 
 def test_pictures_in_memory_in_data_sets_and_in_parquet(folder):
@@ -160,6 +166,43 @@ def test_texts_beside_pictures_are_classified_as_before_and_a_tag_alone_is_text(
     assert (
         read([{"prompt": "what is <image> for?", "response": "for SVG"}]).records[0].texts[0] == "what is <image> for?"
     )
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"photo": "no/a.png"},
+        {"img_url": "https://example.com/a.jpg?w=1"},
+        {"file": "no/a.png", "prompt": "<image>what?"},
+    ],
+)
+def test_pictures_under_other_names_are_not_dropped_when_they_are_missing(more):
+    with pytest.raises(InputError, match="row 1: the picture"):
+        read([{"prompt": "what?", "response": "a cat"} | more])
+
+
+@pytest.mark.parametrize(
+    ("rows", "task"),
+    [
+        ([row | {"file": "~WRD0.jpg"} for row in plain.rows()], "classification"),
+        ([*plain.rows(), {"text": "data:image/png is a type", "label": "red"}], "classification"),
+        ([{"image": f"nginx:1.{at}", "label": "ab"[at % 2]} for at in range(8)], "classification"),
+        ([{"question": row["text"], "answer": row["label"], "image": ""} for row in plain.rows()], "classification"),
+        ([{"tokens": ["a", "b"], "ner_tags": ["B-A", "O"], "image": "a.png"}] * 2, "tokens"),
+        ([{"prompt": "what is <image>?", "response": '[{"image":"nginx","type":"image"}]', "image": None}], "chat"),
+    ],
+)
+def test_texts_that_only_look_like_pictures(rows, task):
+    reading = read(rows)
+    assert reading.schema.task == task and not any(record.pictures for record in reading.records)
+    assert task != "chat" or reading.records[0].texts == (rows[0]["prompt"], rows[0]["response"])
+
+
+def test_captions_and_answers_that_name_a_picture(folder):
+    (record,) = read(tiny_vision.write(folder / "a.jsonl", [{"image": "in/a.png", "caption": "a cat"}])).records
+    assert record.texts == (record.pictures[0].mark, "a cat")
+    (record,) = read(tiny_vision.write(folder / "a.jsonl", [{"prompt": "which?", "response": "in/a.png"}])).records
+    assert record.texts == ("which?", "in/a.png")
 
 
 def test_a_table_of_paths_and_a_folder_with_metadata(folder, command):

@@ -101,7 +101,7 @@ def test_each_case_takes_the_stock_update_on_its_targets(file, name, expected, n
         ("tool-calls.jsonl", "tools", '«<call>track {"order": 41}</call><|im_end|>»'),
         ("reasoning-field.jsonl", "reasoning-field", "«<think>Six sevens make forty-two.</think>42<|im_end|>»"),
         ("tool-calls.jsonl", "plain", "line 1: the model's chat template cannot render tool calls"),
-        ("images.jsonl", "plain", 'line 1: the model would not see what is in "images"'),
+        ("images.jsonl", "plain", 'line 1: the picture "1.jpg" is missing'),
     ],
 )
 def test_inspect_shows_the_targets_or_the_refusal(file, name, shown, command):

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import truestep
 from truestep.models.generation import generate
+from truestep.models.sampling.sampler import Sampler
 from truestep.models.settings import GenerationSettings
 
 TOKENIZER, END = tiny.tokenizer("llama"), "[SEP]"
@@ -30,7 +31,9 @@ def folder(tmp_path_factory):
 
 
 def texts(model, prompts, **settings):
-    answers = generate(model, TOKENIZER, prompts, END, GenerationSettings(**{"max_new_tokens": 4, **settings}))
+    answers = generate(
+        Sampler(model, model.device), TOKENIZER, prompts, END, GenerationSettings(**{"max_new_tokens": 4, **settings})
+    )
     return {row: answer.text for row, answer in answers.items()}
 
 

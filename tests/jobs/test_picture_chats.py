@@ -208,12 +208,15 @@ def test_rewards(family, models, data, tmp_path):
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
 def test_the_cap_on_a_pictures_size_is_saved_with_the_model(family, models, data, command, tmp_path):
-    def most(model):
-        return json.loads(command("inspect", data[0], "--model", model, "--json")[1])["tokens"]["in_a_picture"]["most"]
+    def most(model, *flags):
+        return json.loads(command("inspect", data[0], "--model", model, "--json", *flags)[1])["tokens"]["in_a_picture"][
+            "most"
+        ]
 
     truestep.finetune(**job(models(family), data[0], tmp_path, max_image_size=16))
     assert most(tmp_path) == 4 < most(models(family))
     if family == "idefics3":
+        assert most(tmp_path, "--max-image-size", 32) == most(models(family))
         processor = processor_of(tmp_path / "model")
         assert (stock_prompt(processor, data[1][0], data[0].parent)["input_ids"] == processor.image_token_id).sum() == 4
 
@@ -242,6 +245,11 @@ def test_refusals(models, data, saved_model, tmp_path):
 
     with pytest.raises(truestep.InputError, match=r"chats.jsonl, line 1: .* has no vision tower"):
         truestep.finetune(**job(case_models.chat(tmp_path / "blind"), data[0], tmp_path / "run"))
+    other = tiny_vision.save(tmp_path / "other")
+    (config := tmp_path / "other/processor_config.json").write_text(config.read_text().replace("0.5", "0.4"))
+    with pytest.raises(truestep.InputError, match="another processor of pictures"):
+        truestep.finetune(**job(models(), data[0], tmp_path / "run", teacher=other))
+    assert truestep.finetune(**job(models(), data[0], tmp_path / "taught", teacher=models())).complete
     text = [{"prompt": "what is <image> for?", "response": "a cat"}]
     with pytest.raises(truestep.InputError, match="--train-vision has no effect"):
         truestep.finetune(**job(models(), text, tmp_path / "run", train_vision=True))

@@ -100,6 +100,8 @@ def test_from_folders_to_the_pipeline_and_onnx(more, models, command, tmp_path):
         assert [(one.value, one.confidence) for one in ours] == [
             (one["label"], pytest.approx(one["score"], abs=1e-4)) for one in stock
         ]
+    for source, count in ((paths[0], 1), (tmp_path / "photos", 69)):
+        assert f"Wrote {count} " in command("predict", run, source, "--out", tmp_path / "out.csv")[1]
     assert command("export", run, "--format", "onnx", "--out", tmp_path / "onnx")[0] == 0
     assert command("predict", tmp_path / "onnx", test, "--out", tmp_path / "out.csv")[0] == 0
     with (tmp_path / "out.csv").open() as file:
@@ -143,6 +145,8 @@ def test_a_model_of_the_wrong_kind_is_refused(models, photos, saved_model, tmp_p
         truestep.finetune(**job(saved_model(), photos, tmp_path))
     with pytest.raises(truestep.InputError, match="no picture is found in"):
         truestep.finetune(**job(models(), plain.rows(), tmp_path))
+    with pytest.raises(truestep.InputError, match="Leave out --lora-rank"):
+        truestep.finetune(**job(models("resnet"), photos, tmp_path, lora_rank=2))
     with pytest.raises(truestep.InputError, match="--max-image-size has no effect"):
         truestep.finetune(**job(models(), photos, tmp_path, max_image_size=32))
 

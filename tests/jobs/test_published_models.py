@@ -108,30 +108,30 @@ def test_the_hubs_reason_is_passed_on(error, message):
 
 def with_extra_token(folder, kind, auto):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.save(folder, kind, auto))
-    tokenizer.add_tokens(["<image>"], special_tokens=kind in tiny.DECODERS)
+    tokenizer.add_tokens(["<sound>"], special_tokens=kind in tiny.DECODERS)
     tokenizer.save_pretrained(folder)
     return folder
 
 
 def test_only_data_with_a_token_beyond_the_embeddings_is_refused(command, tmp_path):
     model = with_extra_token(tmp_path / "model", "gpt2", transformers.AutoModelForCausalLM)
-    options, message = {"model": model, "steps": 1, "holdout": 0}, 'holds the token "<image>"'
+    options, message = {"model": model, "steps": 1, "holdout": 0}, 'holds the token "<sound>"'
     assert truestep.finetune(train=plain.rows(), out=tmp_path / "classes", **options).complete
     assert truestep.pretrain(train=[{"text": "red cat"}], out=tmp_path / "language", **options).complete
     with pytest.raises(truestep.InputError, match=message):
-        truestep.pretrain(train=[{"text": "red <image>"}], out=tmp_path / "refused", **options)
-    rows = plain.write_csv(tmp_path / "rows.csv", [*plain.rows(), {"text": "a <image>", "label": "red"}])
+        truestep.pretrain(train=[{"text": "red <sound>"}], out=tmp_path / "refused", **options)
+    rows = plain.write_csv(tmp_path / "rows.csv", [*plain.rows(), {"text": "a <sound>", "label": "red"}])
     with pytest.raises(truestep.InputError, match=message):
         truestep.finetune(train=rows, out=tmp_path / "refused", **options)
     for run in ("classes", "language"):
         assert message in command("evaluate", tmp_path / run, rows, "--text=text")[2]
         with pytest.raises(truestep.InputError, match=message):
-            truestep.load(tmp_path / run).predict("a <image>")
+            truestep.load(tmp_path / run).predict("a <sound>")
 
 
 def test_masking_may_not_draw_a_token_beyond_the_embeddings(tmp_path):
     model = with_extra_token(tmp_path / "model", "bert", transformers.AutoModelForMaskedLM)
-    with pytest.raises(truestep.InputError, match='once masked, holds the token "<image>"'):
+    with pytest.raises(truestep.InputError, match='once masked, holds the token "<sound>"'):
         truestep.pretrain(model=model, train=[{"text": "red cat"}], out=tmp_path / "run")
 
 

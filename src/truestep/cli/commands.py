@@ -100,6 +100,7 @@ _INSPECT = [
     _argument("file", "The file to read.", "FILE"),
     _argument("--model", "Also show the rows as this model's tokens."),
     _argument("--chat-template", "With --model, as in finetune.", "FILE"),
+    _argument("--max-image-size", "With --model, as in finetune.", "N", type=int),
     _JSON,
 ]
 _EXPORT = [

@@ -12,6 +12,7 @@ from truestep.core.examples import Record
 from truestep.core.messages import plural, show
 from truestep.core.pictures import named, views_of
 from truestep.core.settings import Source
+from truestep.data.tokens.picture_processor import MAX_IMAGE_SIZE
 from truestep.readers.formats.cells import listing, quote
 from truestep.readers.reader import Reader
 from truestep.readers.reading import Reading, read_first
@@ -25,12 +26,22 @@ _RUN = re.compile(r"(<[^<>]+>)\1{3,}")  # Of a picture's tokens.
 
 
 def inspect(
-    file: Source, columns: ColumnSettings, *, as_json: bool, model: str | None = None, chat_template: str | None = None
+    file: Source,
+    columns: ColumnSettings,
+    *,
+    as_json: bool,
+    model: str | None = None,
+    chat_template: str | None = None,
+    max_image_size: int | None = None,
 ) -> None:
     """Print the columns, task, class counts and first rows; with a `model`, also its view of them as tokens."""
     if chat_template and not model:
         raise InputError("--chat-template has no effect without --model, whose tokens it would arrange.")
     pretrained = _open(model, chat_template) if model else None
+    if max_image_size is not None:
+        if not pretrained or pretrained.sees_only_pictures or max_image_size < 16:
+            raise InputError("--max-image-size must be 16 or more, and needs a chat model as --model.")
+        pretrained.tokenizer.init_kwargs[MAX_IMAGE_SIZE] = max_image_size
     reading = read_first(file, readers(), columns, trained_for(pretrained) if pretrained else None)
     show(reading.notes)
     schema, records, task = reading.schema, reading.records, task_for(reading.schema)

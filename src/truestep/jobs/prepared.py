@@ -120,6 +120,8 @@ def load_model_for(job: RowJob, data: Data) -> Prepared:
     loaded = pretrained.load(task.head, task.head.output_names, seed=given.seed, **how)
     if loaded.new and (bias := task.head.initial_bias(targets_of(data.train))) is not None:
         loaded.start_outputs_at(bias)
+    if task.usage_with_pictures and how["seeing"]:
+        task = replace(task, usage=task.usage_with_pictures)
     if task.thresholds:  # A head that is kept keeps its thresholds, as it would in its bias.
         task = task.given(task.thresholds.read(loaded.model.config), task.tokenizer)
     notes = [*replacing, *loaded.notes, *task.head.set_up(loaded.model), *fit_averaging(loaded.model, task.head)]

@@ -155,6 +155,10 @@ def _targets(model: Any, wanted: Sequence[str]) -> tuple[list[str], list[str], l
         whole_layer = (name for name in stacked if _ends_with(name.rpartition(".")[0], target))
         return [*(name for name in (*layers, *stacked) if _ends_with(name, target)), *whole_layer]
 
+    if not (layers or stacked):
+        raise InputError(
+            "LoRA adapts the linear layers of a model's blocks, and these have none. Leave out --lora-rank."
+        )
     for target in wanted:
         if not matching(target):
             known = dict.fromkeys(name.rpartition(".")[2] for name in (*layers, *stacked, *_table_names(model)))

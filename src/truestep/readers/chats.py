@@ -1,6 +1,6 @@
 """Reads conversations. A record's texts are the messages, its target their roles, its details the `Conversation`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from truestep.core.examples import Record, Schema
@@ -36,6 +36,8 @@ class ChatReader(Reader):
     def recognises(self, clues: Clues) -> bool:
         prompt, response = chat_columns.find_columns(clues)
         chat_columns.refuse_preferences(clues, response)
+        if chat_columns.caption_column(clues):
+            return True
         if not (prompt and response):
             if clues.model_chats:
                 chat_columns.refuse_answers_as_classes(clues)
@@ -120,7 +122,9 @@ class ChatReader(Reader):
         return prompt_in(self.schema, cells).record()
 
     def is_one_input(self, value: Any) -> bool:
-        return isinstance(value, str | Mapping) or (isinstance(value, list) and bool(value) and is_message(value[0]))
+        is_single = isinstance(value, str | Mapping) or not isinstance(value, Iterable)
+        return is_single or (isinstance(value, list) and bool(value) and is_message(value[0]))
 
     def record(self, value: Any) -> Record | str:
-        return conversation_of(value).record() if isinstance(value, str | list) else "a text or a list of messages"
+        takes = 'a text, a list of messages, or a dict such as {"image": PICTURE, "prompt": TEXT}'
+        return conversation_of(value).record() if isinstance(value, str | list) else takes

@@ -17,7 +17,7 @@ from truestep.readers.formats.hub import is_on_hub
 from truestep.readers.formats.joined import joined
 from truestep.readers.formats.mapped import mapped
 from truestep.readers.formats.parallel import in_pairs, open_known_side, open_sides
-from truestep.readers.formats.picture_folders import is_folder, open_folder, training_part
+from truestep.readers.formats.picture_folders import is_folder, open_folder, open_picture, training_part
 from truestep.readers.formats.pictures import Album, with_pictures
 from truestep.readers.formats.tables import HEAD, Row, Table, open_table
 from truestep.readers.layouts.columns import Clues
@@ -92,11 +92,13 @@ class Opener:
         function = load_function(self.columns.map, "--map") if self.columns.map else None
         # A model that has learnt a Parquet file's numbers for classes goes on to get those.
         names = self.class_names and not (self.known.labels and all(map(str.isdecimal, self.known.labels)))
-        source = training_part(sides[0]) if is_folder(sides[0]) else sides[0]
+        source = training_part(sides[0]) if self.labelled and is_folder(sides[0]) else sides[0]
         if is_folder(source):
             table = open_folder(source)
         elif sides[1:]:
             table = open_sides(sides, encoding)
+        elif (picture := open_picture(source)) is not None:
+            table = picture
         else:
             how: Any = {"tagged": self.reader.reads_words, "mapped": bool(function), "class_names": names}
             table = open_known_side(source, self.known.text, label, encoding) or open_table(

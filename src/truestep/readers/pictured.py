@@ -11,13 +11,13 @@ from truestep.readers.formats import names
 from truestep.readers.formats.cells import Cell, Cells, Embedded, as_cell, listing, quote
 from truestep.readers.formats.pictures import Album, pictures_in
 from truestep.readers.labelled import ClassReader, LabelSetReader, NumberReader
-from truestep.readers.layouts.chat_columns import PROMPTS, holds_conversations
+from truestep.readers.layouts.chat_columns import PROMPTS, caption_column, holds_conversations
 from truestep.readers.layouts.columns import Clues
+from truestep.readers.layouts.shown import shown_columns
 from truestep.readers.layouts.survey import Survey
 from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
 
 OF_PICTURES = "image-"  # How the names of these readers' tasks begin.
-_LABELS = {*names.LABEL, *names.LIKELY_LABEL, *names.MANY_LABELS}
 
 
 class PictureReader(Reader):
@@ -26,22 +26,21 @@ class PictureReader(Reader):
     adds_texts = False
 
     def recognises(self, clues: Clues) -> bool:
-        """For a model of pictures, any table with some. Otherwise one whose rows have no text beside them."""
-        pictures = clues.survey.table.pictures
-        is_meant = clues.known.task.startswith(OF_PICTURES) or (bool(pictures) and not _has_texts(clues))
+        """For a model of pictures, any table with some. Otherwise one that has nothing else to go by."""
+        is_meant = clues.known.task.startswith(OF_PICTURES) or _has_only_labels(clues)
         return is_meant and super().recognises(clues)
 
     def columns(self, clues: Clues) -> Schema:
         table = clues.survey.table
-        found = clues.asked.text or clues.known_columns(clues.known.text) or table.pictures
+        found = clues.asked.text or clues.known_columns(clues.known.text) or shown_columns(clues.asked, table.pictures)
         if len(found) > 1:
             raise InputError(f"{table.name}: the picture could be in {listing(found)}. Name one with --text.")
-        if not found or found[0] not in table.pictures:
+        if not found or not (found[0] in table.pictures or pictures_in(clues.survey.last.get(found[0], ""))):
             raise InputError(
                 f"{table.name}: no picture is found in {listing(found or table.columns)}. "
                 "Give paths that start from this file's folder, or a folder with a subfolder for each class."
             )
-        return super().columns(replace(clues, asked=replace(clues.asked, text=found)))
+        return super().columns(replace(clues, asked=replace(clues.asked, text=tuple(found))))
 
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
         labelled: Any = super().parser(survey, index_of)
@@ -84,15 +83,13 @@ def _record(cell: Cell) -> Record:
     return Record(tuple(picture.mark for picture in pictures) or ("",), pictures=pictures)
 
 
-def _has_texts(clues: Clues) -> bool:
+def _has_only_labels(clues: Clues) -> bool:
+    """Tell whether the table has pictures, and beside them at most one column that is no text to read or write."""
     pictures = clues.survey.table.pictures
-    if clues.asked.text:
-        return not set(clues.asked.text) <= set(pictures)
-    others = clues.columns({*pictures, clues.asked.label})
-    # Several words may also be a class, or the labels of a picture.
-    return any(
-        column.last_key in (*names.TEXT, *PROMPTS)
-        or holds_conversations(column)
-        or (column.words > 1.5 and not (column.repeats or column.holds_lists or column.last_key in _LABELS))
-        for column in others
+    if clues.asked.text or not pictures:
+        return bool(pictures) and set(clues.asked.text) <= set(pictures) and not caption_column(clues)
+    others = [column for column in clues.columns(pictures) if not column.is_bookkeeping]
+    is_text = any(
+        one.last_key in (*names.TEXT, *names.LIKELY_TEXT, *PROMPTS) or holds_conversations(one) for one in others
     )
+    return len(others) <= 1 and not (is_text or caption_column(clues))

@@ -1,6 +1,7 @@
 """Reads prompts that the model answers by itself. A record's target is the row's `Problem`."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -11,8 +12,9 @@ from truestep.core.examples import Record, Schema
 from truestep.readers.chats import ChatReader
 from truestep.readers.conversation import ASSISTANT, Conversation, Json, Message
 from truestep.readers.formats import names
-from truestep.readers.formats.cells import Cells, name_key, text_of
+from truestep.readers.formats.cells import Cell, Cells, name_key, text_of
 from truestep.readers.formats.mapped import raw_of
+from truestep.readers.formats.pictures import pictures_in
 from truestep.readers.formats.tables import Row
 from truestep.readers.formats.unquoted import typed
 from truestep.readers.layouts import chat_columns
@@ -71,25 +73,34 @@ class PromptReader(ChatReader):
             if not any(message.text.strip() for message in asked.messages if message.role != "system"):
                 return Record(())
             is_chat = holds_messages(cells[schema.text[0]])
-            prompt = list(map(_as_dict, asked.messages)) if is_chat else asked.messages[-1].content
+            prompt = list(map(_as_dict, asked.messages)) if is_chat else _content(asked.messages[-1])
             return asked.record()._replace(target=Problem(prompt, answer or None, cells, asked))
 
         return parse
 
     def placed(self, record: Record, row: Row) -> Record:
-        if record.pictures:  # A function gets their names. The files themselves would all stay in memory.
-            return super().placed(record, row)._replace(target=replace(record.target, columns=_plain(row.cells)))
-        values = raw_of(row) if isinstance(row.raw, Mapping) else row.cells
+        values = row.cells
+        if isinstance(row.raw, Mapping):
+            # A function gets the names of pictures. The files themselves would all stay in memory.
+            lists = (name for name, cell in values.items() if isinstance(cell, list) or pictures_in(cell))
+            named = {name: _plain(values[name]) for name in lists if name in row.raw and record.pictures}
+            values = raw_of(row._replace(raw={name: one for name, one in row.raw.items() if name not in named})) | named
+        elif record.pictures:
+            values = _plain(values)
         return super().placed(record, row)._replace(target=replace(record.target, columns=dict(values)))
 
     def shown_target(self, record: Record) -> str | None:
         return record.target.answer
 
 
-def _plain(cells: Cells) -> Cells:
-    return json.loads(json.dumps(typed(cells)))
+def _plain(cell: Cell) -> Any:
+    return json.loads(json.dumps(typed(cell)))
+
+
+def _content(message: Message) -> str:
+    return re.sub("|".join(picture.mark for picture in message.pictures) or "(?!)", "<image>", message.content)
 
 
 def _as_dict(message: Message) -> Json:
     calls = {"tool_calls": list(message.calls)} if message.calls else {}
-    return {"role": message.role, "content": message.content, **calls, **message.fields}
+    return {"role": message.role, "content": _content(message), **calls, **message.fields}

@@ -274,7 +274,7 @@ def _remark_on_texts(survey: Survey, reader: Reader) -> None:
             survey.remark(f"the items of each list in {quote(column)} are joined into one text")
     if reader.fixed_texts and (unused := unused_sentences(survey, schema)):
         pair = [column for column in survey.columns if column in (unused[0], *schema.text)]
-        could_pair = len(pair) == 2 and not (reader.writes or reader.reads_words)
+        could_pair = len(pair) == 2 and reader.adds_texts and not (reader.writes or reader.reads_words)
         both = f"To read both as a pair, give --text {' '.join(map(quote, pair))}"
         fix = both if could_pair else "--text names the text"
         say(f"{name}: the text in {', '.join(map(quote, unused[:12]))} is not used. {fix}.")

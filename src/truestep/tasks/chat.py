@@ -27,6 +27,10 @@ from truestep.tasks.parts.schedule import WritingSchedule
 from truestep.tasks.task import Task
 
 CHAT_USAGE = Usage("text-generation", '[{"role": "user", "content": "A question"}]')
+PICTURE_USAGE = Usage(
+    "image-text-to-text",
+    'text=[{"role": "user", "content": [{"type": "image", "url": "a.jpg"}, {"type": "text", "text": "A question"}]}]',
+)
 
 
 class ChatEncoder(Encoder):
@@ -152,4 +156,5 @@ TASK = Task(
     predictor=ChatPredictor(),
     schedule=WritingSchedule(),
     usage=CHAT_USAGE,
+    usage_with_pictures=PICTURE_USAGE,
 )

@@ -38,7 +38,7 @@ class PictureEncoder(Encoder):
         if not pretrained.sees_only_pictures:
             raise InputError(
                 f"these rows are pictures with labels, and {pretrained.name} is no model of pictures alone. "
-                "Choose one such as facebook/dinov2-small, or give another --task."
+                "Choose one such as facebook/dinov2-small. A chat model needs a prompt and a response beside each."
             )
         if max_length is not None:
             raise InputError("--max-length has no effect on pictures, whose size the model's processor sets.")

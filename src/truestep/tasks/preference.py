@@ -18,7 +18,7 @@ from truestep.core.messages import Note
 from truestep.data.tokens.transcripts import WHOLE_ANSWERS
 from truestep.readers.layouts.pairs import Pair
 from truestep.readers.pairs import PreferenceReader
-from truestep.tasks.chat import CHAT_USAGE, ChatEncoder, ChatHead, ChatPredictor
+from truestep.tasks.chat import CHAT_USAGE, PICTURE_USAGE, ChatEncoder, ChatHead, ChatPredictor
 from truestep.tasks.hints import Tensor
 from truestep.tasks.pairs import PairScorer, Rewards
 from truestep.tasks.parts.encoder import Encodings
@@ -132,4 +132,5 @@ TASK = Task(
     # The reference has no dropout, and with it the model would differ from that before it has learnt anything.
     defaults={"dpo_beta": BETA, "dropout": 0.0},
     usage=CHAT_USAGE,
+    usage_with_pictures=PICTURE_USAGE,
 )

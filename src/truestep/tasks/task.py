@@ -46,6 +46,7 @@ class Task:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     row_task: str | None = None  # Of a task on a corpus: the task as which its model reads rows.
     usage: Usage = field(default_factory=Usage)
+    usage_with_pictures: Usage | None = None
 
     @property
     def schema(self) -> Schema:

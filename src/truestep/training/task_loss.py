@@ -11,7 +11,8 @@ from truestep.core.examples import Example
 from truestep.core.forward import Objective, Request
 from truestep.core.messages import Note
 from truestep.core.patching import assigned, in_mode
-from truestep.core.pictures import first_pictured
+from truestep.core.pictures import View, first_pictured, views_of
+from truestep.data.tokens.picture_processor import MAX_IMAGE_SIZE, processor_for
 from truestep.engine.example_loss import ExampleLoss
 from truestep.models.choose import choose_runner, draws_own_masks
 from truestep.models.dropout import dropout_rate, has_dropout
@@ -168,6 +169,8 @@ def _teacher(asked: Teacher, model: Any, task: Task, samples: Sequence[Example],
     if not task.head.vocabulary and (taught and (taught.task, taught.labels)) != (schema.task, schema.labels):
         raise InputError(f"--teacher {name} was not trained for this task with these labels. Fine-tune it first.")
     teacher.max_length(schema.max_length)
+    for example in first_pictured(samples):
+        _refuse_other_pixels(teacher, next(view for views in views_of(example) for view in views))
     network = teacher.load_trained(task.head, narrow=True).requires_grad_(False).to(device)
     runner = choose_runner(network, samples, device, packing=not settings.no_packing).install()
     if asked.hidden_weight:
@@ -176,3 +179,14 @@ def _teacher(asked: Teacher, model: Any, task: Task, samples: Sequence[Example],
         if width != model.config.get_text_config().hidden_size:
             raise InputError(f"--teacher {name} has another width than the model. Give --teacher-hidden-weight 0.")
     return runner
+
+
+def _refuse_other_pixels(teacher: Pretrained, view: View) -> None:
+    """Refuse a teacher that takes a picture otherwise than the model, since it gets the model's pixels and tokens."""
+    teacher.tokenizer.init_kwargs[MAX_IMAGE_SIZE] = view.processor.longest
+    processors = view.processor, processor_for(teacher.tokenizer)
+    own, theirs = ((one.placeholder(view.picture).text, one.pixels(view.picture)["pixel_values"]) for one in processors)
+    if own[0] != theirs[0] or not own[1].equal(theirs[1]):
+        raise InputError(
+            f"--teacher {teacher.name} has another processor of pictures than the model. They must share one."
+        )

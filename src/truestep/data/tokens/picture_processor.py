@@ -17,6 +17,7 @@ from truestep.core.pictures import Picture, View, capped, views_of
 # Among a tokenizer's arguments, so that it is saved with it.
 MAX_IMAGE_SIZE = "truestep_max_image_size"
 _BYTES_AHEAD = 2**29
+_MOST_TILES = 4  # Along a side, as these models are trained.
 _OF_TEXT = ("input_ids", "attention_mask")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
@@ -140,8 +141,8 @@ def _load(source: str, longest: int | None) -> Any:
         raise InputError(f"the processor of {source} cannot be loaded: {first_line(error)}") from error
     if longest and (tile := getattr(processor.image_processor, "max_image_size", None)):
         # It would scale the picture up again, to cut it into tiles.
-        size = processor.image_processor.size
-        size.longest_edge = max(min(size.longest_edge, longest), tile["longest_edge"])
+        side = tile["longest_edge"]
+        processor.image_processor.size.longest_edge = min(max(longest, side), _MOST_TILES * side)
     return processor
 
 

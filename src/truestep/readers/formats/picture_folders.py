@@ -11,6 +11,7 @@ from truestep.readers.formats.pictures import SUFFIXES
 from truestep.readers.formats.tables import Table, from_objects
 
 _FOR_EVALUATION = ("val", "valid", "validation", "dev", "eval")
+_PARTS = {"training": "train", "testing": "test"}
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # As `datasets` names them.
 
 
@@ -34,6 +35,13 @@ def other_parts(folder: Source) -> tuple[tuple[str, ...], str | None]:
     return tuple(parts[name] for name in _FOR_EVALUATION if name in parts), parts.get("test")
 
 
+def open_picture(path: Source) -> Table | None:
+    """Make a table of one row if the source is a picture's file."""
+    if not (isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(SUFFIXES)):
+        return None
+    return from_objects(os.fspath(path), "picture", lambda: [(1, {"image": Path(path).name})])
+
+
 def open_folder(folder: Source) -> Table:
     root, rows, others = Path(folder).expanduser(), [], []
     for parent, folders, files in os.walk(root, followlinks=True):
@@ -52,7 +60,7 @@ def open_folder(folder: Source) -> Table:
 
 def _parts(folder: Source) -> dict[str, str]:
     found = (path for path in sorted(Path(folder).expanduser().iterdir()) if path.is_dir() and _is_shown(path.name))
-    return {path.name.lower(): str(Path(folder, path.name)) for path in found}
+    return {_PARTS.get(path.name.lower(), path.name.lower()): str(Path(folder, path.name)) for path in found}
 
 
 def _is_shown(name: str) -> bool:

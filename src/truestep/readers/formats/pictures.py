@@ -17,13 +17,16 @@ from typing import Any
 
 from truestep.core.errors import InputError, first_line, require
 from truestep.core.pictures import FORMATS, Picture
-from truestep.readers.formats.cells import DATA_URL, Cell, Embedded, list_of, name_key, quote, text_of
+from truestep.readers.formats.cells import DATA_URL, Cell, Cells, Embedded, list_of, name_key, quote, text_of
 from truestep.readers.formats.tables import HEAD, Row, Table
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 PART_TYPES = ("image", "imageurl", "inputimage")
 _COLUMN = re.compile("image(url|path|file)?s?")
+_LIKELY_COLUMN = re.compile("image|img|photo|picture|screenshot")
+_PATH = re.compile(rf"(?i)({'|'.join(map(re.escape, SUFFIXES))})(\?\S*)?\s*\Z")
+_WRITTEN_PART = re.compile(r"""["']type["']:\s*["'](input_)?image""")
 _OF_PARTS = ("image", "image_url", "url", "path")
 _ORIENTATION = 0x0112  # The EXIF tag. From 5 on, a picture lies on its side.
 
@@ -60,7 +63,8 @@ class Album:
     def in_messages(self, cell: Cell) -> Cell:
         """Find the pictures among the parts of any messages in a cell."""
         if isinstance(cell, str):
-            return self.in_messages(items) if '"image' in cell.replace("'", '"') and (items := list_of(cell)) else cell
+            is_written = '"content"' in cell.replace("'", '"') and _WRITTEN_PART.search(cell)
+            return self.in_messages(items) if is_written and (items := list_of(cell)) else cell
         if isinstance(cell, list):
             return [item if isinstance(item, str) else self.in_messages(item) for item in cell]
         if isinstance(kind := cell.get("type"), str) and name_key(kind) in PART_TYPES:
@@ -88,17 +92,20 @@ class Album:
         return self._checked[path]
 
     def path(self, given: str) -> Path:
-        return (self.folder / Path(given.strip().removeprefix("file://").replace("\\", "/")).expanduser()).absolute()
+        path = given.strip().removeprefix("file://").replace("\\", "/")
+        return (self.folder / (Path(path).expanduser() if path.startswith("~/") else path)).absolute()
 
 
 def with_pictures(table: Table, album: Album) -> Table:
     """Make `PictureCell`s of all that stands for a picture. None is opened yet."""
     head = [row.cells for row in islice(table, HEAD)]
-    columns = [name for name in table.columns if _holds_pictures(name, [one[name] for one in head], album)]
+    columns = [name for name in table.columns if _holds_pictures(name, head, album)]
 
     def resolved(name: str, cell: Cell) -> Cell:
-        if name in columns or _is_named(name) or isinstance(cell, Embedded):
-            return album.cell(cell if (items := list_of(cell)) is None else items)
+        is_named, is_likely = _tells(name)
+        if name in columns or (cell and (is_named or (is_likely and any(map(_looks_like_one, _items(cell)))))):
+            found = album.cell(cell if (items := list_of(cell)) is None else items)
+            return found if found or name not in columns else album.cell("")
         return cell if isinstance(cell, str) and not cell.startswith("[{") else album.in_messages(cell)
 
     def rows() -> Iterator[Row]:
@@ -111,20 +118,32 @@ def pictures_in(cell: Cell) -> list[PictureCell]:
     return [one for one in (cell if isinstance(cell, list) else [cell]) if isinstance(one, PictureCell)]
 
 
+def names_pictures(name: str) -> bool:
+    return _tells(name)[0]
+
+
 @cache
-def _is_named(name: str) -> bool:
-    return bool(_COLUMN.fullmatch(name_key(name.removesuffix(".url"))))
+def _tells(name: str) -> tuple[bool, bool]:
+    """Tell whether a column's name says that it holds pictures, and whether it hints at that."""
+    key = name_key(name.removesuffix(".url"))
+    return bool(_COLUMN.fullmatch(key)), bool(_LIKELY_COLUMN.search(key))
 
 
-def _holds_pictures(name: str, cells: list[Cell], album: Album) -> bool:
-    """Tell by a column's name, or else by its cells. Names of files count if some of those are there."""
-    items = [
-        one for cell in cells for one in (cell if isinstance(cell, list) else [cell]) if one and isinstance(one, str)
-    ]
-    if _is_named(name) or any(isinstance(one, Embedded) or one.startswith(DATA_URL) for one in items):
-        return True
-    paths = [one for one in items if one.rstrip().lower().endswith(SUFFIXES)]
-    return 2 * len(paths) > len(items) and any(os.path.isfile(album.path(one)) for one in paths)  # noqa: PTH113
+def _holds_pictures(name: str, head: list[Cells], album: Album) -> bool:
+    """Tell by most of a column's cells. Names of files also need its name, a placeholder or the files to agree."""
+    items = [one for cells in head for one in _items(cells[name])]
+    if 2 * len(found := list(filter(_looks_like_one, items))) <= len(items):
+        return False
+    is_meant = _tells(name)[1] or "<image>" in str(head) or isinstance(found[0], Embedded) or not _PATH.search(found[0])
+    return is_meant or any(os.path.isfile(album.path(one)) for one in found)  # noqa: PTH113
+
+
+def _items(cell: Cell) -> list[str]:
+    return [one for one in list_of(cell) or [cell] if one and isinstance(one, str) and one != "[]"]
+
+
+def _looks_like_one(item: str) -> bool:
+    return isinstance(item, Embedded) or item.startswith(DATA_URL) or bool(_PATH.search(item[-500:]))
 
 
 def _content(given: str) -> bytes:

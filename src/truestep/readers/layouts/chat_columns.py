@@ -21,11 +21,13 @@ from truestep.readers.layouts.messages import (
     messages_in,
     plays,
 )
+from truestep.readers.layouts.shown import shown_columns
 from truestep.readers.layouts.survey import Column, Survey
 from truestep.readers.layouts.tool_calls import holds_tools
 
 # Of each, the first that a file has is taken.
 PROMPTS = ("instruction", "prompt", "question", "problem", "query", "user", "input")
+CAPTIONS = ("caption", "description", "text")
 CONTEXTS = ("input", "context")
 RESPONSES = ("output", "response", "completion", "solution", "answer", "assistant", "reply", *names.SEVERAL_ANSWERS)
 _SOLUTIONS = ("answer", "finalanswer", "correctanswer", "solution", "result", "output")
@@ -41,6 +43,8 @@ def find_columns(clues: Clues) -> tuple[tuple[str, ...], str | None]:
         return tuple(column for column in found if column and column not in but)[:1]
 
     asked, survey = clues.asked, clues.survey
+    if caption := caption_column(clues):
+        return survey.table.pictures, caption
     aside = {"history", *(name for name in preference_columns(survey) if _side_of(survey[name]) is not None)}
     prompt = asked.text or clues.known_columns(clues.known.text)
     prompt = prompt or _conversation_column(survey, [name for name in survey.columns if name not in aside])
@@ -52,6 +56,14 @@ def find_columns(clues: Clues) -> tuple[tuple[str, ...], str | None]:
     if not response and prompt and holds_conversations(survey[prompt[0]]):
         response = prompt
     return prompt, next(iter(response), None)
+
+
+def caption_column(clues: Clues) -> str | None:
+    """Find the text to write for each picture, in a table that has no more than those two."""
+    pictures = clues.survey.table.pictures
+    others = [column for column in clues.columns(pictures) if not column.is_bookkeeping]
+    is_one = clues.labelled and len(pictures) == len(others) == 1 and set(clues.asked.text) <= set(pictures)
+    return others[0].name if is_one and others[0].key in (*CAPTIONS, *RESPONSES[:3]) else None
 
 
 def holds_conversations(column: Column) -> bool:
@@ -150,6 +162,8 @@ def announce_other_columns(survey: Survey, schema: Schema) -> None:
 
 
 def _meaning(column: Column, survey: Survey, schema: Schema) -> str | None:
+    if column.name in shown_columns(schema, survey.table.pictures):
+        return "the pictures"
     if plays(column.name, SYSTEM):
         return "the system message"
     if plays(column.name, TOOLS) and any(map(holds_tools, column.values)):

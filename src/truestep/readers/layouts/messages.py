@@ -19,7 +19,7 @@ from truestep.readers.formats.cells import (
     quote,
     text_of,
 )
-from truestep.readers.formats.pictures import Album, pictures_in
+from truestep.readers.formats.pictures import Album, names_pictures, pictures_in
 from truestep.readers.formats.unquoted import typed
 from truestep.readers.layouts.prose import answer_text, are_text_blocks, prose_of
 from truestep.readers.layouts.shown import PLACEHOLDER, with_row_pictures
@@ -52,7 +52,7 @@ def conversation_of(value: Any) -> Conversation:
     """From a prompt or a list of messages, as Python code gives them."""
     cell = as_cell(value)
     messages = messages_in(cell if isinstance(cell, str) else Album().in_messages(cell))
-    return Conversation(with_row_pictures(messages or [Message("user", prose_of(cell))], {}))
+    return Conversation(with_row_pictures(messages or [Message("user", prose_of(cell))], Schema(""), {}))
 
 
 def is_message(item: Cell) -> bool:
@@ -82,13 +82,13 @@ def plays(name: str, keys: Collection[str]) -> bool:
 def prompt_in(schema: Schema, cells: Cells) -> Conversation:
     """Read the row without its label column."""
     prompt = _prompt_in(schema, cells)
-    return prompt._replace(messages=with_row_pictures(prompt.messages, cells))
+    return prompt._replace(messages=with_row_pictures(prompt.messages, schema, cells))
 
 
 def _prompt_in(schema: Schema, cells: Cells) -> Conversation:
     cells = cells | {name: "" for name, cell in cells.items() if pictures_in(cell)}
     others = {name: cell for name, cell in cells.items() if name not in (*schema.text, schema.label)}
-    _refuse_media(others)
+    _refuse_media({name: cell for name, cell in others.items() if not names_pictures(name)})
     tools = tools_in(next((cell for name, cell in others.items() if plays(name, TOOLS) and holds_tools(cell)), ""))
     if not (messages := messages_in(cells[schema.text[0]], tools)):
         text = "\n\n".join(filter(None, (_indented(cells[name]) for name in schema.text if cells[name])))
@@ -115,7 +115,7 @@ def conversation_in(schema: Schema, cells: Cells, is_prose: bool = False) -> Con
         is_free = name not in (*schema.text, schema.label) and not messages[-1].reasoning
         if name_key(name) in THINKING and is_free and isinstance(reasoning := typed(cell), str):
             messages[-1] = messages[-1]._replace(reasoning=reasoning.strip(), reasoning_name=name)
-    return prompt._replace(messages=with_row_pictures(messages, cells))
+    return prompt._replace(messages=with_row_pictures(messages, schema, cells))
 
 
 def answers_in(cell: Cell, tools: Sequence[Json], is_prose: bool = False) -> list[Message]:

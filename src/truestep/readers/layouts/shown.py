@@ -1,22 +1,30 @@
 """Puts a row's pictures into its messages: at their placeholders, or else at the start of the user's first turn."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from truestep.core.errors import InputError
+from truestep.core.examples import Schema
 from truestep.core.messages import plural
 from truestep.readers.conversation import Message
-from truestep.readers.formats.cells import Cells
+from truestep.readers.formats.cells import Cells, name_key
 from truestep.readers.formats.pictures import pictures_in
 
 PLACEHOLDER = "\ue000picture\ue000"  # For a typed part whose picture is in another column.
 _TAG = "<image>"  # Beside a column of pictures. Elsewhere it is text.
 
 
-def with_row_pictures(messages: Sequence[Message], cells: Cells) -> list[Message]:
-    given = [one for cell in cells.values() for one in pictures_in(cell)]
-    has_column = bool(given) or any(cell == [] and name in ("image", "images") for name, cell in cells.items())
-    pattern = re.compile(f"{PLACEHOLDER}|{_TAG}" if has_column else PLACEHOLDER)
+def shown_columns(schema: Schema, columns: Collection[str]) -> list[str]:
+    """Choose among the columns of pictures: those that --text names, else the usual one, else all but the answers."""
+    free = [name for name in columns if name not in (schema.label, *schema.choices)]
+    usual = [name for name in free if name_key(name) in ("image", "images")]
+    return [name for name in free if name in schema.text] or usual or free
+
+
+def with_row_pictures(messages: Sequence[Message], schema: Schema, cells: Cells) -> list[Message]:
+    columns = shown_columns(schema, [name for name, cell in cells.items() if pictures_in(cell)])
+    given = [one for name in columns for one in pictures_in(cells[name])]
+    pattern = re.compile(f"{PLACEHOLDER}|{_TAG}" if given else PLACEHOLDER)
     pictures, filled = [one.picture for one in given if one and one != "false"], list(messages)
     if not (asking := [at for at, message in enumerate(messages) if message.role == "user"]):
         return filled

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from truestep.core.examples import Example, Tokens, at_positions_read
 from truestep.core.forward import Outputs, Request
 from truestep.readers.prompts import PromptReader
-from truestep.tasks.chat import CHAT_USAGE, ChatHead, ChatPredictor
+from truestep.tasks.chat import CHAT_USAGE, PICTURE_USAGE, ChatHead, ChatPredictor
 from truestep.tasks.hints import Tensor
 from truestep.tasks.parts.schedule import SamplingSchedule
 from truestep.tasks.sampled.answers import (
@@ -92,4 +92,5 @@ TASK = Task(
     schedule=SamplingSchedule(rates=(1e-6, 1e-5), most_speedup=10),
     defaults=SAMPLING | {"samples": 8, "kl_weight": 0.0},
     usage=CHAT_USAGE,
+    usage_with_pictures=PICTURE_USAGE,
 )
