@@ -206,7 +206,9 @@ def test_captions_and_answers_that_name_a_picture(folder):
 
 
 def test_a_table_of_paths_and_a_folder_with_metadata(folder, command):
-    plain.write_csv(folder / "metadata.csv", [{"file_name": "in/a.png", "kind": kind} for kind in "abab"])
+    plain.write_csv(
+        folder / "metadata.csv", [{"file_name": "in/a.png", "label": kind, "remarks": ""} for kind in "abab"]
+    )
     for source in (folder, folder / "metadata.csv"):
         summary = json.loads(command("inspect", source, "--json")[1])
         assert (summary["task"], summary["labels"]) == ("image-classification", {"a": 2, "b": 2})

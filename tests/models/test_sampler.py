@@ -109,7 +109,9 @@ def test_decoding_a_1b_model_does_not_wait_for_the_host_at_each_token(simulated)
     with torch.device("cuda"):
         sampler = Sampler(sampled.CAUSAL.from_config(config, dtype=torch.bfloat16).eval(), torch.device("cuda"))
     sampler.uses_cache = True
-    simulated.read_meter()
-    samples = sampler(DRAWS, Decoding(32, 64, ()))
-    assert {len(sample.ids) for sample in samples} == {32}
-    assert 0 < len(simulated.read_meter().waits) <= 3
+    waits = []
+    for count in (16, 48):
+        simulated.read_meter()
+        assert {len(sample.ids) for sample in sampler(DRAWS, Decoding(count, 64, ()))} == {count}
+        waits.append(len(simulated.read_meter().waits))
+    assert waits[1] - waits[0] == 2

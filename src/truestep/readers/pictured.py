@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from truestep.readers.formats.cells import Cell, Cells, Embedded, as_cell, listi
 from truestep.readers.formats.pictures import Album, pictures_in
 from truestep.readers.labelled import ClassReader, LabelSetReader, NumberReader
 from truestep.readers.layouts.chat_columns import PROMPTS, caption_column, holds_conversations
-from truestep.readers.layouts.columns import Clues
+from truestep.readers.layouts.columns import Clues, find_texts
 from truestep.readers.layouts.shown import shown_columns
 from truestep.readers.layouts.survey import Survey
 from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
@@ -84,7 +85,7 @@ def _record(cell: Cell) -> Record:
 
 
 def _has_only_labels(clues: Clues) -> bool:
-    """Tell whether the table has pictures, and beside them at most one column that is no text to read or write."""
+    """Tell whether the table has pictures, and beside them no text to read or write."""
     pictures = clues.survey.table.pictures
     if clues.asked.text or not pictures:
         return bool(pictures) and set(clues.asked.text) <= set(pictures) and not caption_column(clues)
@@ -92,4 +93,7 @@ def _has_only_labels(clues: Clues) -> bool:
     is_text = any(
         one.last_key in (*names.TEXT, *names.LIKELY_TEXT, *PROMPTS) or holds_conversations(one) for one in others
     )
-    return len(others) <= 1 and not (is_text or caption_column(clues))
+    has_no_other = len(others) <= 1
+    with suppress(InputError):
+        has_no_other |= set(find_texts(clues)) <= set(pictures)  # A classifier of texts would learn their names.
+    return has_no_other and not (is_text or caption_column(clues))
