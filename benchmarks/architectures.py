@@ -56,6 +56,8 @@ def try_one(kind):
         return execution, "It is random in training even without dropout, so it is not compared. The run says so."
     if not error < TOLERANCE:
         return "WRONG", f"{execution}, off by {error:.1g}"
+    if "one length at a time" in notes:
+        return execution, "The stock model sees its padding, so it runs one length at a time."
     if execution == "as written":
         return execution, "Its own loss is not the task's. `Trainer` takes its own, and the commands warn."
     reason = re.search(r"Running padded: packed, this \S+ model (.*)\.", notes)

@@ -67,9 +67,12 @@ class Work:
         labels = answers if self.is_chat else (len(ids) % 2 for ids in texts)
         return [{"input_ids": ids, "labels": label} for ids, label in zip(texts, labels, strict=True)]
 
-    def operations(self):
+    def operations(self, lengths=None):
         """Count what an epoch needs: 6 operations for each weight and token, or 4 where frozen, and attention's."""
-        model, lengths = self.model(torch.float32, "meta"), np.array([len(row["input_ids"]) for row in self.rows()])
+        model, lengths = (
+            self.model(torch.float32, "meta"),
+            np.array(lengths or [len(row["input_ids"]) for row in self.rows()]),
+        )
         config, blocks = model.config, find_blocks(model)
         weights = [weight for block in blocks for weight in block.parameters() if weight.ndim > 1]
         met = sum(one.numel() if one.ndim == 2 else one[0].numel() * config.num_experts_per_tok for one in weights)

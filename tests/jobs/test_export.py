@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import truestep
 from truestep.core.errors import InputError, RunError
 from truestep.models.generation import generate
+from truestep.models.sampling.sampler import Sampler
 from truestep.models.saving import save_model
 from truestep.models.settings import GenerationSettings
 from truestep.serving import export as job
@@ -93,7 +94,7 @@ def test_a_decoder_in_onnx_generates_what_its_source_does(tmp_path):
         truestep.load(tmp_path / "onnx"),
         (tiny.tokenizer("llama"), {0: [7, 8, 9], 1: [10]}, "[SEP]", GenerationSettings(max_new_tokens=6)),
     )
-    assert generate(served.model, *arguments) == generate(model, *arguments)
+    assert generate(served.sampler, *arguments) == generate(Sampler(model, model.device), *arguments)
     source = truestep.load(tmp_path / "small")
     source.max_new_tokens = served.max_new_tokens = 4
     assert served.predict(TEXTS) == source.predict(TEXTS) != [""] * 3

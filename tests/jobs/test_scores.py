@@ -102,7 +102,7 @@ def test_the_adapter_has_the_thresholds_too(saved_model, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_resume_tunes_once_and_a_run_of_the_first_release_not_at_all(tuned, saved_model, tmp_path):
+def test_a_resume_tunes_once_also_in_a_run_of_the_first_release(tuned, saved_model, tmp_path):
     settings = {"model": saved_model(), **MULTILABEL}
     truestep.finetune(out=tmp_path / "run", stop_after=1, **settings)
     manifest = shutil.copytree(tmp_path / "run", tmp_path / "old") / "run.json"
@@ -119,9 +119,8 @@ def test_a_resume_tunes_once_and_a_run_of_the_first_release_not_at_all(tuned, sa
     }
     manifest.write_text(json.dumps(first))
     old = truestep.finetune(out=tmp_path / "old", resume=True, **settings)
-    assert old.details["thresholds"] is None
-    shift = plain.weights(old.out)["classifier.bias"] - plain.weights(result.out)["classifier.bias"]
-    assert shift.sigmoid().tolist() == pytest.approx(list(result.details["thresholds"]["values"].values()), abs=1e-6)
+    assert old.details["thresholds"] == result.details["thresholds"]
+    torch.testing.assert_close(plain.weights(old.out), plain.weights(result.out), rtol=0, atol=0)
 
 
 @pytest.mark.sample("fsdp")

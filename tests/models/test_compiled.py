@@ -66,7 +66,7 @@ def test_blocks_compile_whole_and_a_few_graphs_serve_every_block_and_batch(kind,
 def test_a_band_with_a_global_token_compiles(traced, monkeypatch):
     def windowed(*args, stock=tiny.model, **changes):
         model = stock(*args, **changes)
-        window_for(model, 4)()
+        window_for(model, 4).apply(model)
         return model
 
     traced("aot_eager")

@@ -7,6 +7,7 @@ import torch
 
 MATMUL_RATE, FP32_RATE, ATTENTION_RATE = 700e12, 50e12, 320e12  # Operations a second.
 MEMORY_RATE, LINK_RATE = 2.7e12, 360e9  # Bytes a second: within a GPU, and from each GPU to the others.
+HOST_RATE = 25e9  # To or from the host's memory.
 START = 2e-6
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1}  # Where their two factors stand.
@@ -49,6 +50,10 @@ def of_attention(tensors, heads, width, scores, *, causal, backward):
     """`scores` counts the pairs of a query and a key in one head. The backward pass has five products, not two."""
     operations = (10 if backward else 4) * heads * width * scores / (2 if causal else 1)
     return of_kernel("attention", bytes_of(tensors), operations, ATTENTION_RATE)
+
+
+def of_transfer(source, _):
+    return Cost("host", START + bytes_of([source]) / HOST_RATE)
 
 
 def of_collective(whole, ranks, rounds=1):

@@ -98,6 +98,8 @@ def _copy(target, source, non_blocking=False):
     elif gpu.shapes_only and target.is_cpu and target.numel() < 10**6:
         target.fill_(0.5)  # Losses and norms, which have to be finite.
     cost_of = partial(costs.of_operator, "copy_", (), {}, [source])
+    if target.is_cuda != source.is_cuda:
+        cost_of = partial(costs.of_transfer, source)
     gpu.launch("copy_", Tensor.copy_, (target, source), cost_of, [target])
     return target
 

@@ -44,9 +44,9 @@ class BatchLoss(ABC, Generic[Batch]):
         """Return the context in which `sums` may be called."""
         return nullcontext()
 
-    def start_recomputing(self) -> bool:
-        """Turn gradient checkpointing on. False if it is on already, or there are no blocks."""
-        return False
+    def save_memory(self) -> str | None:
+        """Hold fewer activations from now on, and say how. Return None if there is no further way."""
+        return None
 
     # What follows is for losses that couple a batch's examples. See `CoupledObjective`.
 

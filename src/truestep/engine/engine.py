@@ -1,6 +1,6 @@
 """The engine: the true step for any PyTorch model, in a loop of your own or in truestep's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -62,6 +62,7 @@ class Engine:
         clipping = Clipping.from_settings(self.settings, factor_names(model, factors))
         self._outline = outline(model) if self.world.size > 1 or self.settings.strategy else None
         setup = Setup(model, blocks, optimizer, self.precision, self.settings, self.world)
+        setup = replace(setup, host_weights=self._host_weights())
         if self.settings.tensor_parallel > 1:
             setup = replace(setup, tensor_plan=plan_for(model, self.settings.tensor_parallel, self.device))
         self.strategy = choose.create(setup)
@@ -74,6 +75,10 @@ class Engine:
         where = self.device if self.world.size == 1 else f"{self.world.size} processes ({self.strategy.name})"
         scaled = "" if scale is None else f", with a loss scale of {self.settings.loss_scale:g}"
         say(f"Training on {where} in {self.precision.name}{scaled}.")
+
+    def _host_weights(self) -> Sequence[nn.Parameter]:
+        """Choose the weights that stay on the host. In a loop of your own, the model has to work at any time."""
+        return ()
 
     @property
     def steps(self) -> int:
@@ -96,6 +101,8 @@ class Engine:
         """
         if self.settings.compile == "on":
             raise InputError('compile="on" is for the models that truestep packs. Call torch.compile on your own.')
+        if self.settings.offload == "on":
+            raise InputError('offload="on" is for the Hugging Face models that truestep runs itself. Leave it out.')
         loss = TensorLoss(self.model, loss_fn, count, self.device, self.recomputed_blocks)
         result = self.updater.start(batch, loss)()
         self.updater.recovery.fail_if_diverged(result.step)

@@ -48,9 +48,11 @@ class ExampleLoss(BatchLoss[Sequence[Example]]):
     def installed(self) -> AbstractContextManager[None]:
         return self.runner.installed()
 
-    def start_recomputing(self) -> bool:
-        was_on, self.runner.recompute = self.runner.recompute, True
-        return bool(self.runner.blocks) and not was_on
+    def save_memory(self) -> str | None:
+        if savings := self.runner.plan.tighten():
+            return str(savings)
+        was_on, self.runner.recompute = self.runner.recompute or self.runner.plan.has_recomputed, True
+        return "gradient checkpointing" if self.runner.blocks and not was_on else None
 
     @property
     def couples_examples(self) -> bool:

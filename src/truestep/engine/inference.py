@@ -1,7 +1,7 @@
 """The forward pass alone, for evaluations."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +30,7 @@ class Inference:
             in_mode(self.strategy.model, training=False),
             self.updater.executor.computing(),
             self.updater.executor.weights(),
+            self.strategy.compute_weights() if self.strategy.holds_host_state else nullcontext(),
             self.strategy.precision.autocast(),
         ):
             yield

@@ -133,8 +133,8 @@ class Recovery:
             how = "without CUDA graphs"
         elif self.splitter.split_smaller(batch):
             how = f"in {len(batch.micro_batches)} micro-batches"
-        elif batch.loss.start_recomputing():
-            how = "with gradient checkpointing"
+        elif savings := batch.loss.save_memory():
+            how = f"with {savings}"
         else:
             self._discard()
             raise OutOfMemory(

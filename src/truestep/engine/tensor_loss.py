@@ -32,9 +32,9 @@ class TensorLoss(BatchLoss[Any]):
         if isinstance(self.loss_fn, nn.modules.loss._Loss):
             raise InputError("loss_fn takes (model, batch), as in lambda model, batch: loss(model(batch[0]), batch[1])")
 
-    def start_recomputing(self) -> bool:
+    def save_memory(self) -> str | None:
         was_on, self.recomputed_blocks[:] = bool(self.recomputed_blocks), find_blocks(self.model)
-        return bool(self.recomputed_blocks) and not was_on
+        return "gradient checkpointing" if self.recomputed_blocks and not was_on else None
 
     def size(self, batch: Any) -> tuple[int, int]:
         if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), Tensor):

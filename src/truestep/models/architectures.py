@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import transformers
 from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 # Below a block: the modules that treat each token alone and feed no key or value, under their usual names.
 _TOKENWISE = (
@@ -19,24 +20,35 @@ class Architecture:
     pooling: Literal["first", "last", "mean"]
     # The modules of the last block that may run on the rows read alone.
     pruned: tuple[str, ...]
-    # The module whose output is cut to the rows read: the base model, unless that goes on to pool by itself.
-    read_after: str
+    body: nn.Module  # What the head calls.
+    # The module whose output is cut to the rows read: the body, unless that goes on to pool by itself.
+    read_after: nn.Module
     # Whether positions count from the padding token's id + 1, and skip that token.
     positions_follow_padding: bool
 
 
 def architecture_of(model: Any) -> Architecture:
-    body, blocks = model.base_model, find_blocks(model)
-    is_causal = any(getattr(module, "is_causal", False) is True for block in blocks for module in block.modules())
+    body, blocks, kind = body_of(model), find_blocks(model), type(model.config)
+    said = [module.is_causal is True for block in blocks for module in block.modules() if hasattr(module, "is_causal")]
+    only_generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING and kind not in MODEL_FOR_MASKED_LM_MAPPING
+    is_causal = any(said) if said else only_generates
     by_mean = getattr(model.config, "classifier_pooling", None) == "mean"
     in_block = dict(blocks[-1].named_modules()) if blocks else {}
     positions = (table for name, table in body.named_modules() if name.endswith("position_embeddings"))
     return Architecture(
         pooling="last" if is_causal else "mean" if by_mean else "first",
         pruned=tuple(path for path in _TOKENWISE if path in in_block),
-        read_after="encoder" if hasattr(body, "pooler") and hasattr(body, "encoder") else "",
+        body=body,
+        read_after=body.encoder if hasattr(body, "pooler") and hasattr(body, "encoder") else body,
         positions_follow_padding=any(getattr(table, "padding_idx", None) is not None for table in positions),
     )
+
+
+def body_of(model: Any) -> Any:
+    """Return the model without its head. OPT's base model is a mere shell, which its language head passes by."""
+    body = model.base_model
+    inner = [child for child in body.children() if child is not model.get_output_embeddings()]
+    return inner[0] if len(inner) == 1 and isinstance(inner[0], transformers.PreTrainedModel) else body
 
 
 def sees_only_pictures(config: Any) -> bool:

@@ -24,8 +24,9 @@ class BlockSize(NamedTuple):
     activations: int  # The inputs and outputs of its matrices.
 
     @classmethod
-    def of(cls, blocks: Sequence[nn.Module], config: Any) -> Self:
-        """Measure the largest block, leaving adapters aside."""
+    def of(cls, blocks: Sequence[nn.Module], config: Any, without: Sequence[nn.Module] = ()) -> Self:
+        """Measure the largest block, leaving aside adapters and the modules in `without`."""
+        aside = {inner for module in without for inner in module.modules()}
         width, chosen = getattr(config, "hidden_size", 768), getattr(config, "num_experts_per_tok", None) or 2
 
         def matrices(block: nn.Module) -> list[tuple[int, ...]]:
@@ -33,12 +34,15 @@ class BlockSize(NamedTuple):
                 packing.shape if name == "weight" and (packing := packing_of(module)) else weight.shape
                 for path, module in block.named_modules()
                 for name, weight in module.named_parameters(recurse=False)
-                if weight.ndim > 1 and "lora_" not in path
+                if weight.ndim > 1 and "lora_" not in path and module not in aside
             )
             return [tuple(shape[-2:]) for shape in shapes for _ in range(chosen if len(shape) == 3 else 1)]
 
         shapes = max(map(matrices, blocks), key=lambda shapes: sum(map(sum, shapes)), default=[])
-        return cls(width, sum(map(math.prod, shapes)), max(sum(map(sum, shapes)), 16 * width))
+        activations = sum(map(sum, shapes))
+        # A module that is left aside still has an input and an output.
+        activations = max(activations + 2 * width, 8 * width) if aside else max(activations, 16 * width)
+        return cls(width, sum(map(math.prod, shapes)), activations)
 
     def kept_bytes(self, depth: int, itemsize: int, *, recompute: bool) -> float:
         """Estimate what a token leaves for the backward pass. Checkpointed blocks keep their inputs alone, in fp32."""

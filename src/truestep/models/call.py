@@ -18,10 +18,12 @@ class Call:
     """One way through the model, or through one block, which gradient checkpointing takes twice."""
 
     inputs: Any  # What the runner's `inputs` made.
+    pack: Any = None  # The same, while the code around a model's blocks runs on it padded.
     states: Tensor | None = None  # The last block's input, if it is wanted.
     loss: Tensor | None = None  # The chunked vocabulary loss: summed, or at each position read.
     head: Any = None  # What the head has been given, if that is wanted.
     features: Tensor | None = None  # Of a pack's pictures, a row for each of their tokens.
+    offloaded: Any = None  # The latest block's input that has gone to the host.
     on_rows_read: bool = False  # Whether the hidden states have been cut to the rows that the loss reads.
     uses: dict[str, int] = field(default_factory=dict)  # How often each block and dropout module has run.
 

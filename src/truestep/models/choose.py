@@ -1,6 +1,7 @@
 """Choose between the packed and the padded path, by trying the first against the second."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,21 +21,28 @@ from truestep.models.dropout import dropout_rate
 from truestep.models.encoder_decoder.packed import PackedPairRunner
 from truestep.models.encoder_decoder.padded import PaddedPairRunner
 from truestep.models.packed.pictured import PicturedRunner
+from truestep.models.packed.regrouped import RegroupedRunner
 from truestep.models.packed.runner import PackedRunner
 from truestep.models.padded import PaddedRunner
+from truestep.models.parts import find_parts
 from truestep.models.pictures.classifier import PictureRunner
 from truestep.models.probe import (
     abridged,
     picture_probe,
     probe_from,
     short_windows,
+    widened,
     with_another_first,
     with_common_start,
 )
 from truestep.models.runner import Runner
+from truestep.models.savings import MemoryPlan, Savings
 
 _LARGE_LOGIT = 30.0  # As in a trained model.
 _MOST_GAIN = 1000.0  # Within fp16's range.
+_SEES_PADDING = Note(
+    "this model's outputs depend on the padding, so its updates depend on how a batch is split.", "warning"
+)
 
 
 def choose_runner(
@@ -56,27 +64,26 @@ def choose_runner(
         else:
             runner = outcome
         if runner is padded:
-            runner.notes += if_it_sees_padding(model, samples, device)
+            _prepare_padded(padded, probe)
         if runner.chunks_vocabulary and probe[0].sequences[-1].read is not None:
             with _large_logits(padded, probe):
                 _check_vocabulary_loss(runner, probe, _logits(padded, probe))
-        if runner is padded:
-            padded.learn_dropout(probe)
     return runner
 
 
-def if_it_sees_padding(model: Any, samples: Sequence[Example], device: torch.device | None = None) -> list[Note]:
+def if_it_sees_padding(model: Any, samples: Sequence[Example]) -> list[Note]:
     """Return a warning if the stock model's outputs change with the padding."""
-    padded, probe = _padded(model, device=device), probe_from(samples)
-    sees = _fault(lambda: torch.cat([_logits(padded, [one]) for one in probe]), _logits(padded, probe))
-    warning = "this model's outputs depend on the padding, so its updates depend on how a batch is split."
-    return [Note(warning, "warning")] if sees else []
+    return [_SEES_PADDING] if _sees_padding(_padded(model), probe_from(samples)) else []
 
 
 def draws_own_masks(runner: Runner, samples: Sequence[Example]) -> bool:
     """Whether some of the model's randomness in training is not keyed, and so depends on the split."""
     with abridged(runner.model, runner.device):
-        first, second = (_training_logits(runner, probe_from(samples), seed) for seed in (0, 1))
+        return _is_random(runner, probe_from(samples))
+
+
+def _is_random(runner: Runner, probe: Sequence[Example]) -> bool:
+    first, second = (_training_logits(runner, probe, seed) for seed in (0, 1))
     return _error(first, second) > _tolerance(first) / 20
 
 
@@ -84,16 +91,33 @@ def _padded(model: Any, **options: Any) -> PaddedRunner | PaddedPairRunner:
     return (PaddedPairRunner if is_encoder_decoder(model) else PaddedRunner)(model, **options)
 
 
+def _sees_padding(padded: Runner, probe: Sequence[Example]) -> bool:
+    return bool(_fault(lambda: torch.cat([_logits(padded, [one]) for one in probe]), _logits(padded, probe)))
+
+
+def _prepare_padded(padded: Runner, probe: Sequence[Example]) -> None:
+    if isinstance(padded, PaddedRunner):
+        _learn_dropout(padded, probe)
+    if _sees_padding(padded, probe):
+        padded.by_length = isinstance(padded, PaddedRunner)
+        padded.by_length &= not _sees_padding(padded, probe)
+        ran = Note("The model's outputs depend on its padding, so it runs one length at a time.")
+        padded.notes.append(ran if padded.by_length else _SEES_PADDING)
+
+
+def _learn_dropout(runner: PaddedRunner | PackedRunner, probe: Sequence[Example]) -> None:
+    with dropout_rate(runner.model, 0.1), assigned(runner, "calls_once", True), runner.dropout.learning():
+        _training_logits(runner, probe, seed=0)
+
+
 def _try_packing(
     padded: Runner, probe: Sequence[Example], pictured: Sequence[Example], options: dict[str, Any]
 ) -> Runner | str:
     """Return the packed runner, or what is wrong with it."""
-    if not (text_model(padded.model)._can_set_attn_implementation() and padded.blocks):
-        return "would attend across sequences, since it does not use transformers' attention interface"
-    kinds: list[Callable[..., Runner]] = [
-        partial(PicturedRunner if pictured else PackedRunner, prunes=prunes) for prunes in (True, False)
-    ]
-    for kind in [PackedPairRunner] if is_encoder_decoder(padded.model) else kinds:
+    fault: str | None = "has no list of blocks"
+    for kind in _packed_kinds(padded, probe, bool(pictured)) if padded.blocks else ():
+        if isinstance(kind, str):
+            return kind
         try:
             packed = kind(padded.model, device=padded.device, **options)
             fault = _fault_of_packing(packed, padded, probe)
@@ -106,8 +130,37 @@ def _try_packing(
     return str(fault)
 
 
+def _packed_kinds(
+    padded: Runner, probe: Sequence[Example], has_pictures: bool
+) -> Iterator[Callable[..., Runner] | str]:
+    """Yield the ways to pack a model, the quickest first, and perhaps a reason why no other is worth trying."""
+    has_interface = text_model(padded.model)._can_set_attn_implementation()
+    lacking = "would attend across sequences, since it does not use transformers' attention interface"
+    if is_encoder_decoder(padded.model):
+        yield PackedPairRunner if has_interface else lacking
+        return
+    parts = find_parts(padded, probe)
+    if not set(parts.mixers).isdisjoint(padded.blocks):
+        yield "mixes tokens in its blocks' own code"
+
+    def ways(kind: type[PackedRunner], mixers: Any) -> list[Callable[..., Runner]]:
+        return [partial(kind, prunes=prunes, mixers=mixers, tokenwise=parts.tokenwise) for prunes in (True, False)]
+
+    if has_interface:
+        yield from ways(PicturedRunner if has_pictures else PackedRunner, parts.beside_attention)
+    if has_pictures:
+        yield from () if has_interface else [lacking]
+    elif _sees_padding(padded, probe):
+        yield "would differ from itself, since it sees its padding"
+    else:
+        yield from ways(RegroupedRunner, parts.mixers)
+
+
 def _fault_of_packing(packed: Runner, padded: Runner, probe: Sequence[Example]) -> str | None:
     with short_windows(packed.model), assigned(packed, "prunes_from", 0):  # A GPU would not prune so few tokens.
+        if isinstance(packed, PackedRunner) and packed.mixers.kinds:
+            with packed.mixers.learning(), assigned(packed, "calls_once", True):
+                _logits(packed, widened(probe))
         found, first = _logits(packed, probe), len(_logits(padded, probe[:1]))
         if _error(_logits(packed, with_another_first(probe))[first:], found[first:]) > _tolerance(found) / 20:
             return "lets a sequence see its neighbour"
@@ -117,8 +170,16 @@ def _fault_of_packing(packed: Runner, padded: Runner, probe: Sequence[Example]) 
             packed.can_share, alike = True, with_common_start(probe)
             packed.can_share = not _fault(lambda: _logits(packed, alike), _logits(padded, alike))
     # Dropout's keys have to fit the shapes that it sees.
-    with dropout_rate(packed.model, 0.1), assigned(packed, "prunes_from", 0):
-        _training_logits(packed, probe, seed=0)
+    with assigned(packed, "prunes_from", 0):
+        if isinstance(packed, PackedRunner):
+            _learn_dropout(packed, probe)
+        with dropout_rate(packed.model, 0.1):
+            packed.draws_masks = _is_random(packed, probe)
+    if packed.tiled:
+        with assigned(packed, "plan", MemoryPlan({Savings(tiles=True): math.inf})), short_windows(packed.model):
+            fault = _fault(lambda: _logits(packed, probe), found)
+        if fault or packed.draws_masks:  # A tile that is computed again has to come out the same.
+            packed.tiled = []
     return None
 
 

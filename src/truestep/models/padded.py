@@ -1,17 +1,21 @@
 """The padded path: any Hugging Face model, called as its documentation says."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from truestep.core.examples import Example
+from truestep.core.examples import Integers
 from truestep.core.forward import Request
-from truestep.core.patching import Wrapper, assigned
-from truestep.models.call import current
-from truestep.models.dropout import Site, attention_columns, drop
+from truestep.core.patching import Wrapper
+from truestep.models.architectures import body_of
+from truestep.models.call import calling, current
+from truestep.models.keyed import KeyedDropout
 from truestep.models.layout import Layout
 from truestep.models.pictures.inputs import stock_inputs
 from truestep.models.runner import Runner
@@ -29,94 +33,107 @@ class PaddedBatch(NamedTuple):
     outputs: tuple[str, ...]
     layout: Layout
 
-    def lengths_by_token(self) -> np.ndarray:
+    def lengths_by_token(self) -> Integers:
         """Return the length of each place's sequence, on the host."""
         return np.broadcast_to(self.layout.lengths[:, None], self.input_ids.shape)
 
 
-class PaddedRunner(Runner):
-    """Dropout modules are keyed. Other dropout draws from a generator that the engine seeds for each micro-batch."""
+class Rows(NamedTuple):
+    """Some of a micro-batch's sequences, padded. They are the current call's input while a module runs on them."""
 
+    keys: Tensor
+    layout: Layout
+    members: Integers
+    noise: Tensor | None = None
+    outputs: tuple[str, ...] = ()
+
+    def lengths_by_token(self) -> Integers:
+        return np.broadcast_to(self.layout.lengths[self.members, None], self.keys.shape)
+
+
+def padded_batch(runner: Runner, layout: Layout, request: Request, targets: np.ndarray | None) -> PaddedBatch:
+    noise = runner.noise(layout, request)
+    real = np.arange(layout.lengths.max()) < layout.lengths[:, None]
+
+    def padded(values: np.ndarray, fill: int = 0) -> np.ndarray:
+        table = np.full((*real.shape, *values.shape[1:]), fill, dtype=values.dtype)
+        table[real] = values
+        return table
+
+    places = np.flatnonzero(real)
+    padding = getattr(runner.model.config.get_text_config(), "pad_token_id", None) or 0
+    arrays = (
+        padded(layout.ids, padding),
+        real.astype(np.int64),
+        None if layout.types is None else padded(layout.types),
+        None if layout.read is None else places[layout.read],
+        None if noise is None else padded(noise),
+        targets,
+        places[: layout.first_pass_size] if request.reads_tokens else None,
+        padded(layout.token_keys, 1),
+    )
+    return PaddedBatch._make([*map(runner.upload, arrays), request.outputs, layout])
+
+
+def stock_arguments(batch: PaddedBatch) -> dict[str, Any]:
+    types = {} if batch.token_type_ids is None else {"token_type_ids": batch.token_type_ids}
+    pictures = stock_inputs(batch.layout.views, batch.input_ids)
+    return (
+        {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask, "return_dict": True} | types | pictures
+    )
+
+
+class PaddedRunner(Runner):
     name = "padded"
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
-        self._axes: dict[tuple[str, int], str | None] = {}  # By a site's name in its block, and its use.
-        self._is_learning = False
-
-    def learn_dropout(self, probe: Sequence[Example]) -> None:
-        """See what each dropout module's input stands for, on a batch whose sizes cannot be taken for each other."""
-        with assigned(self, "_is_learning", True), self.inferring():
-            self(probe)
+        self.dropout = KeyedDropout(model, self.blocks, self.sites, self.seed)
 
     def wrappers(self) -> Iterator[tuple[nn.Module, Wrapper]]:
-        for module, site in self.sites.items():
-            if isinstance(module, nn.Dropout):
-                yield module, partial(self._drop, module, site)
+        yield from self.dropout.wrappers()
         yield from super().wrappers()
+        if self.by_length:
+            yield body_of(self.model), self._one_length_at_a_time
 
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         return sequences * longest
 
     def inputs(self, layout: Layout, request: Request, targets: np.ndarray | None) -> PaddedBatch:
-        noise = self.noise(layout, request)
-        real = np.arange(layout.lengths.max()) < layout.lengths[:, None]
-
-        def padded(values: np.ndarray, fill: int = 0) -> np.ndarray:
-            table = np.full((*real.shape, *values.shape[1:]), fill, dtype=values.dtype)
-            table[real] = values
-            return table
-
-        places = np.flatnonzero(real)
-        padding = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
-        arrays = (
-            padded(layout.ids, padding),
-            real.astype(np.int64),
-            None if layout.types is None else padded(layout.types),
-            None if layout.read is None else places[layout.read],
-            None if noise is None else padded(noise),
-            targets,
-            places[: layout.first_pass_size] if request.reads_tokens else None,
-            padded(layout.token_keys, 1),
-        )
-        return PaddedBatch._make([*map(self.upload, arrays), request.outputs, layout])
+        return padded_batch(self, layout, request, targets)
 
     def call_model(self, inputs: PaddedBatch) -> Any:
-        types = {} if inputs.token_type_ids is None else {"token_type_ids": inputs.token_type_ids}
         # A recomputed block would add its keys and values to a cache a second time.
         cache = {"use_cache": False} if hasattr(self.model.config.get_text_config(), "use_cache") else {}
-        ids, mask = inputs.input_ids, inputs.attention_mask
-        pictures = stock_inputs(inputs.layout.views, ids)
-        return self.model(input_ids=ids, attention_mask=mask, return_dict=True, **types | cache | pictures)
+        return self.model(**stock_arguments(inputs) | cache)
 
     def rows_read(self, values: Tensor, inputs: PaddedBatch) -> Tensor:
         return values if inputs.read is None else values.flatten(0, 1).index_select(0, inputs.read)
 
-    def _drop(self, module: nn.Dropout, site: Site, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    def _one_length_at_a_time(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run the body without any padding, and pad its outputs for the head."""
         if (call := current.call) is None:
-            return stock(values)
-        use, keys = site.count_use(call.uses), call.inputs.keys
-        if self._is_learning:
-            self._axes[site.name_in_block, use] = _axes_of(tuple(values.shape), *keys.shape)
-        axes = self._axes.get((site.name_in_block, use))
-        if axes is None or not module.training or module.p == 0:
-            return stock(values)
-        if axes == "attention":
-            key, *part = site.key.tolist()
-            columns = attention_columns((key + use - 1, *part), values.shape[1], values.shape[3], values.device)
-            return drop(values, module.p, keys[:, None, :, None], columns)
-        if axes == "shared":
-            keys = self.upload(call.inputs.layout.shared_keys(values.shape[:-1].numel()))
-        rows = keys[:, :1] if axes == "sequences" else keys.reshape(-1, 1)
-        return drop(values, module.p, rows, site.columns(values, use))
+            return stock(*args, **kwargs)
+        batch: PaddedBatch = call.inputs
+        lengths, outputs, states = batch.layout.lengths, [], []
+        for length in np.unique(lengths).tolist():
+            members = np.flatnonzero(lengths == length)
+            given = args, kwargs, batch.keys, batch.noise
+            own = tree_map_only(Tensor, partial(_rows_of, self.upload(members), length), given)
+            with calling(Rows(own[2], batch.layout, members, own[3], batch.outputs)) as part:
+                outputs.append(stock(*own[0], **own[1]))
+            states.append(part.states)
+        order = self.upload(np.argsort(np.argsort(lengths, kind="stable")))
+
+        def joined(parts: list[Any]) -> Tensor:
+            if parts[0].ndim == 3:
+                parts = [F.pad(part, (0, 0, 0, lengths.max() - part.shape[1])) for part in parts]
+            return torch.cat(parts).index_select(0, order)
+
+        call.states = None if states[0] is None else joined(states)
+        names = [name for name, value in outputs[0].items() if isinstance(value, Tensor)]
+        return type(outputs[0])(**{name: joined([output[name] for output in outputs]) for name in names})
 
 
-def _axes_of(shape: tuple[int, ...], sequences: int, length: int) -> str | None:
-    leading = shape[:-1]
-    if len(shape) == 4 and (shape[0], *shape[2:]) == (sequences, length, length):
-        return "attention"
-    if leading in ((sequences, length), (sequences * length,)):
-        return "tokens"
-    if leading in ((sequences,), (sequences, 1)):
-        return "sequences"
-    return "shared" if not any(size % length == 0 or size == sequences for size in shape) else None
+def _rows_of(rows: Tensor, length: int, padded: Tensor) -> Tensor:
+    return padded[:, :length].index_select(0, rows)

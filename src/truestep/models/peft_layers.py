@@ -10,10 +10,10 @@ from torch import nn
 
 from truestep.core.errors import require
 from truestep.core.patching import assigned
-from truestep.core.weights import is_stored, widen
 from truestep.models.architectures import find_blocks
 from truestep.models.frozen import widen_around
 from truestep.models.quantized import dequantize, packing_of, seen_as_fp32
+from truestep.models.token_rows import keep_table_apart
 from truestep.models.transforms import Stage, Transform, forget_transforms, transform
 
 PREFIX = "base_model.model."  # Of each name in a saved adapter.
@@ -24,12 +24,12 @@ def inject(model: Any, config: Any) -> None:
         with seen_as_fp32(module for block in find_blocks(model) for module in block.modules()):
             require("peft", "lora").inject_adapter_in_model(copy.deepcopy(config), model)
 
-    for table in config.trainable_token_indices or ():  # peft keeps single rows in their table's type.
-        widen(weight for weight in model.get_submodule(table).parameters() if is_stored(weight))
     transform(model, Transform(Stage.ADAPTERS, add_adapters))
     for layer in model.modules():
         if isinstance(layer, require("peft.tuners.lora", "lora").ParamWrapper):  # It adds to the experts in their type.
             widen_around(layer, layer.get_base_layer())
+        elif hasattr(layer, "token_adapter"):
+            keep_table_apart(layer.token_adapter)
 
 
 def saved_name(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from truestep.models.wrapped import without_hub_kernels
 
 _LENGTHS = (13, 7, 9)  # The longest is no model's count of heads, nor a factor of its width.
 _SOURCE_LENGTHS = (6, 17, 14)  # Neither one of them nor their sum can be taken for a target's.
+_MANY = 7
 _WINDOW = 3
 _WINDOW_NAMES = re.compile(r"(sliding|attention|local|truestep)_(window|attention|chunk)(_size)?|window_size")
 _MOST_BLOCKS = 12  # A deeper model runs one block of each kind.
@@ -34,6 +35,11 @@ def probe_from(samples: Sequence[Example]) -> list[Example]:
         source = [_resampled(sources[row % len(sources)], _SOURCE_LENGTHS[row], row)] if sources else []
         probe.append(Example(row, (*source, tokens), tokens.read))
     return probe
+
+
+def widened(probe: Sequence[Example]) -> list[Example]:
+    """Repeat the probe up to 7 sequences and 71 tokens. Few of a model's sizes are multiples of either."""
+    return [probe[row % len(probe)]._replace(row=row) for row in range(_MANY)]
 
 
 def picture_probe(samples: Sequence[Example]) -> list[Example]:
@@ -78,7 +84,9 @@ def short_windows(model: Any) -> Iterator[None]:
     """A window that is longer than the probe would hide that it is ignored."""
     text = text_model(model)
     holders = [text.config, *text.modules()]
-    usual = getattr(text.config, "sliding_window", None)
+    usual = None
+    with suppress(Exception):  # A config that has one for each layer refuses to give one for all.
+        usual = text.config.sliding_window
     windows = [
         (holder, name, value)
         for holder in holders

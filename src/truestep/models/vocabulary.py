@@ -12,6 +12,7 @@ from truestep.core.precision import computing_type
 from truestep.core.weights import HALF
 from truestep.models.onednn import add_product, prefers_onednn
 from truestep.models.slabs import by_slabs, product, slabs
+from truestep.models.token_rows import FrozenTable
 
 # Logits held at once. A GPU takes more, because each chunk costs it a dozen kernel launches.
 _CHUNK_ELEMENTS = {"cuda": 2**28}
@@ -54,15 +55,19 @@ def chunked_cross_entropy(
     targets: Tensor,
     transform: LogitTransform,
     by_row: bool = False,
+    table: FrozenTable | None = None,
 ) -> Tensor:
-    """Compute `cross_entropy(transform(linear(hidden, weight, bias)), targets)` in fp32: summed, or `by_row`."""
+    """Compute `cross_entropy(transform(linear(hidden, weight, bias)), targets)` in fp32: summed, or `by_row`.
+
+    With a `table`, that is the head's weight, but for the few rows in `weight`.
+    """
     if transform.scale != 1:  # Scale the hidden states, which are far smaller than the logits.
         hidden, bias = hidden * transform.scale, None if bias is None else bias * transform.scale
     function = _RowLosses if by_row else _SummedLoss
     if transform.in_fp32 and not hidden.is_cuda and computing_type(hidden) in HALF:
         with torch.autocast(hidden.device.type, enabled=False):
-            return function.apply(hidden.float(), weight, bias, targets, transform, torch.is_grad_enabled())
-    return function.apply(hidden, weight, bias, targets, transform, torch.is_grad_enabled())
+            return function.apply(hidden.float(), weight, bias, targets, transform, table, torch.is_grad_enabled())
+    return function.apply(hidden, weight, bias, targets, transform, table, torch.is_grad_enabled())
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -70,16 +75,16 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, bias, targets, transform, train = inputs
+        *arguments, train = inputs
         needs = [train and needed for needed in ctx.needs_input_grad[:3]]
-        losses, *ctx.gradients = _in_chunks(hidden, weight, bias, targets, transform, computing_type(hidden), needs)
+        losses, *ctx.gradients = _in_chunks(*arguments, dtype=computing_type(inputs[0]), needs=needs)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # Letting go of them lets autograd adopt the weight's gradient where it would otherwise copy it.
         gradients = vars(ctx).pop("gradients")
-        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None)
+        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 4)
 
 
 class _RowLosses(torch.autograd.Function):
@@ -87,10 +92,10 @@ class _RowLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, bias, targets, transform, train = inputs
-        ctx.transform, ctx.dtype = transform, computing_type(hidden)
+        hidden, weight, bias, targets, transform, table, train = inputs
+        ctx.how = {"transform": transform, "table": table, "dtype": computing_type(hidden)}
         needs = [train and ctx.needs_input_grad[0], False, False]
-        losses, ctx.of_hidden, _, _ = _in_chunks(hidden, weight, bias, targets, transform, ctx.dtype, needs)
+        losses, ctx.of_hidden, _, _ = _in_chunks(hidden, weight, bias, targets, **ctx.how, needs=needs)
         if any(ctx.needs_input_grad[1:3]):
             ctx.save_for_backward(hidden, weight, bias, targets)
         return losses
@@ -101,9 +106,9 @@ class _RowLosses(torch.autograd.Function):
         if any(needs := [False, *ctx.needs_input_grad[1:3]]):
             # Within 1, so that a loss scale cannot make them overflow in half precision.
             largest = scales.abs().max().clamp(min=1e-30)
-            _, _, *gradients = _in_chunks(*ctx.saved_tensors, ctx.transform, ctx.dtype, needs, scales / largest)  # type: ignore[call-arg]
+            _, _, *gradients = _in_chunks(*ctx.saved_tensors, **ctx.how, needs=needs, shares=scales / largest)
             of_head = [None if gradient is None else gradient.mul_(largest) for gradient in gradients]
-        return None if of_hidden is None else of_hidden.mul_(scales[:, None]), *of_head, None, None, None
+        return None if of_hidden is None else of_hidden.mul_(scales[:, None]), *of_head, *[None] * 4
 
 
 def _in_chunks(
@@ -112,6 +117,8 @@ def _in_chunks(
     bias: Tensor | None,
     targets: Tensor,
     transform: LogitTransform,
+    table: FrozenTable | None,
+    *,
     dtype: torch.dtype,
     needs: Sequence[bool],
     shares: Tensor | None = None,
@@ -119,22 +126,26 @@ def _in_chunks(
     """Each row's loss times its share, and the gradients of their sum for those of the first three that it `needs`."""
     device, wide = hidden.device.type, torch.promote_types(dtype, torch.float32)
     for_hidden, for_weight, for_bias = needs
-    matrix, offsets = _aligned(weight, bias, dtype)
+    whole = weight if table is None else table.weight
+    matrix, offsets = _aligned(whole, bias, dtype)
     losses, hidden_gradients, weight_gradient, bias_gradient = [], [], None, None
 
     # The axis of the vocabulary. MKL multiplies half again as fast with the long side first.
     axis = 0 if device == "cpu" and dtype.itemsize > 2 and not prefers_onednn() else 1
     product_of = _logits_by_column if not axis else fp32_logits if transform.in_fp32 else by_slabs
-    chunks, softcap = count_chunks(hidden, len(weight)), transform.softcap
+    chunks, softcap = count_chunks(hidden, len(whole)), transform.softcap
     is_counted = targets != IGNORED
     by_row = hidden.to(dtype), targets.clamp(min=0), is_counted if shares is None else (is_counted * shares).to(dtype)
     for rows, wanted, counted in zip(*(values.chunk(chunks) for values in by_row), strict=True):
         logits = product_of(rows, matrix, offsets)
+        if table is not None:
+            own = product_of(rows, weight.to(dtype), None if offsets is None else offsets[table.tokens])
+            logits.index_copy_(axis, table.tokens, own)
         bounded = None
         if softcap is not None:
             bounded = logits.to(wide).div_(softcap).tanh_()
             logits = bounded * softcap
-            logits.narrow(axis, len(weight), len(matrix) - len(weight)).fill_(-torch.inf)  # See `_aligned`.
+            logits.narrow(axis, len(whole), len(matrix) - len(whole)).fill_(-torch.inf)  # See `_aligned`.
         log_probabilities = logits.log_softmax(axis, dtype=wide)
         del logits
         picked = log_probabilities.gather(axis, wanted.unsqueeze(axis))
@@ -154,16 +165,19 @@ def _in_chunks(
                 column_sums = errors.T.mv(counted.to(wide))
             bias_gradient = column_sums if bias_gradient is None else bias_gradient.add_(column_sums)
         errors = errors.to(dtype)
+        of_weight = errors if table is None else errors.index_select(1, table.tokens)
         if for_hidden:
-            hidden_gradients.append(product(errors, matrix) * counted[:, None])
+            of_rows = product(errors if table is None else errors.index_fill_(1, table.tokens, 0), matrix)
+            of_rows = of_rows if table is None else of_rows.addmm_(of_weight, weight.to(dtype))
+            hidden_gradients.append(of_rows * counted[:, None])
         if for_weight:
-            weight_gradient = add_weight_gradient(weight_gradient, errors.T, rows * counted[:, None], wide)
-        del errors, log_probabilities
+            weight_gradient = add_weight_gradient(weight_gradient, of_weight.T, rows * counted[:, None], wide)
+        del errors, of_weight, log_probabilities
     return (
         torch.cat(losses),
         torch.cat(hidden_gradients).to(wide) if for_hidden else None,
         None if weight_gradient is None else weight_gradient[: len(weight)],
-        None if bias_gradient is None else bias_gradient[: len(weight)],
+        None if bias_gradient is None else bias_gradient[: len(whole)],
     )
 
 

@@ -1,7 +1,7 @@
 """A model with some of its modules wrapped, for keyed dropout, checkpointing and the chunked loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
@@ -14,6 +14,7 @@ from truestep.core.keys import derive
 from truestep.core.messages import Note
 from truestep.core.patching import Wrapper, assigned, in_mode, wrapped
 from truestep.models.architectures import find_blocks, word_table
+from truestep.models.arguments import states_in, with_states
 from truestep.models.budget import BlockSize, Room
 from truestep.models.call import current, within_call
 from truestep.models.compiler import BlockCompiler
@@ -21,13 +22,21 @@ from truestep.models.divergence import HeadRows
 from truestep.models.dropout import Site, token_keys
 from truestep.models.experts import grouped_experts
 from truestep.models.norms import leaner_norms
+from truestep.models.offload import offloading
 from truestep.models.rotary import rotary_wrappers
+from truestep.models.savings import MemoryPlan
+from truestep.models.token_rows import head_weights
 from truestep.models.tower import own_weights, run_tower, vision_tower, with_contiguous_states
 from truestep.models.vocabulary import LogitTransform, chunked_cross_entropy
 
 
 class WrappedModel(ABC):
     """The half of a runner that changes the model, while it is installed."""
+
+    draws_masks = True  # Whether some randomness may come from torch's generator, and not from the keys.
+    by_length = False  # Whether the body runs once for each length, since it would see padding.
+    tiled: Sequence[nn.Module] = ()  # The modules that can run in tiles.
+    calls_once = False  # Whether each layer must run once in a pass, since processes talk whenever it does.
 
     def __init__(
         self, model: Any, *, device: torch.device | None = None, seed: int = 0, recompute: bool = False
@@ -46,6 +55,7 @@ class WrappedModel(ABC):
         self.padding: int | None = getattr(model.config.get_text_config(), "pad_token_id", None)
         self.block_size = BlockSize.of(self.blocks, model.config.get_text_config())
         self.room = Room(sum(weight.nbytes for weight in model.parameters()))  # A run puts in what training holds.
+        self.plan = MemoryPlan()  # And what long micro-batches need to fit beside that.
         self.logit_transform = LogitTransform.of(model.config.get_text_config())
         self.temperature = 1.0
         in_block = {module: name for block in self.blocks for name, module in block.named_modules()}
@@ -70,7 +80,6 @@ class WrappedModel(ABC):
         for module, site in self.sites.items():
             if part := getattr(module, "tensor_part", None):
                 site.hold_part(*part)
-        self._keeps_generator = self.draws_masks  # Saving its state is a wait that no CUDA graph can hold.
         stack.enter_context(wrapped(self.wrappers()))
         for change in self.changes():
             stack.enter_context(change)
@@ -100,11 +109,6 @@ class WrappedModel(ABC):
         """From now on, take log-probabilities as the sampler does: at this temperature, and from fp32 logits."""
         self.temperature = temperature
         self.logit_transform = LogitTransform.of(self.model.config.get_text_config()).for_sampling(temperature)
-
-    @property
-    def draws_masks(self) -> bool:
-        """Whether some dropout comes from torch's generator, and not from the keys."""
-        return True
 
     def wrappers(self) -> Iterator[tuple[nn.Module, Wrapper]]:
         """A module's later wrappers go around its earlier ones."""
@@ -157,7 +161,8 @@ class WrappedModel(ABC):
             call.head = HeadRows(rows, self.decoder.weight, bias, self.logit_transform)
             return rows[:1].sum()
         targets, by_row = call.inputs.targets, "log_probabilities" in call.inputs.outputs
-        call.loss = chunked_cross_entropy(rows, self.decoder.weight, bias, targets, self.logit_transform, by_row)
+        weight, table = head_weights(self.decoder)
+        call.loss = chunked_cross_entropy(rows, weight, bias, targets, self.logit_transform, by_row, table)
         return call.loss
 
     def _run_block(self, place: int, is_last: bool, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -169,12 +174,26 @@ class WrappedModel(ABC):
         call.uses[f"block {place}"] = repeats + 1
         if repeats:  # As in ALBERT, whose layers are one block. Each needs masks of its own.
             inputs = inputs._replace(keys=inputs.keys * int(token_keys(derive("repeat", repeats))[0]))
-        if self.compiler is not None:
+        savings = self.plan.savings(inputs.keys.numel())
+        if savings.tiles:
+            inputs = inputs._replace(tiles=True, prunes=False)  # Pruning would hold three more copies of the states.
+        elif self.compiler is not None:
             stock = self.compiler.choose(self.blocks[place], stock, inputs, args, kwargs)
         run = partial(within_call, inputs, stock)
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=self._keeps_generator, **kwargs)
-        return run(*args, **kwargs)
+        if not (torch.is_grad_enabled() and (self.recompute or savings.recompute)):
+            return run(*args, **kwargs)
+        # Saving the generator's state is a wait that no CUDA graph can hold.
+        recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=self.draws_masks)
+        if place >= savings.offloaded:
+            return recomputed(run, *args, **kwargs)
+        states = states_in(args, kwargs).contiguous()
+        with offloading(states, call.offloaded) as call.offloaded:
+            return recomputed(partial(_on_states, run, *with_states(torch.empty(0), args, kwargs)), states)
+
+
+def _on_states(run: Callable[..., Any], args: Any, kwargs: dict[str, Any], states: Tensor) -> Any:
+    args, kwargs = with_states(states, args, kwargs)
+    return run(*args, **kwargs)
 
 
 @contextmanager

@@ -11,6 +11,9 @@ class HardwareSettings(Settings, title="hardware"):
     device: str = setting("auto", "cpu, cuda, cuda:N or mps. auto takes CUDA, else MPS, else the CPU.")
     micro_batch_size: int | None = setting(None, "Examples in one forward pass. Else set by their tokens.", at_least=1)
     gradient_checkpointing: bool = setting(False, "Recompute each block in the backward pass, to save memory.")
+    offload: Literal["auto", "on", "off"] = setting(
+        "auto", "Keep activations and the optimizer's state in host memory. auto does so where the GPU lacks room."
+    )
     deterministic: bool = setting(False, "Use only kernels that give the same bits in every run.")
     compile: Literal["auto", "on", "off"] = setting(
         "auto", "Compile the blocks and, on a GPU, record the update as CUDA graphs. auto does so where it pays."

@@ -49,8 +49,8 @@ class DiskCheckpointer:
 
     @property
     def in_background(self) -> bool:
-        """Whether a thread writes. That needs a copy, which an accelerator makes anyway and a CPU has no room for."""
-        return self.engine.device.type != "cpu"
+        """Whether a thread writes. That needs a copy, which an accelerator makes anyway and a host has no room for."""
+        return self.engine.device.type != "cpu" and not self.engine.strategy.holds_host_state
 
     def save(self, progress: dict[str, Any], *, is_best: bool) -> None:
         """Start to write a checkpoint. It counts once `finish` has returned it."""

@@ -15,8 +15,6 @@ from truestep.core.errors import InputError, OutOfMemory, RunError, SharedError
 from truestep.core.messages import plural, say, show, warn
 from truestep.core.patching import assigned, in_mode
 from truestep.core.settings import flag
-from truestep.engine.engine import Engine
-from truestep.engine.example_loss import ExampleLoss
 from truestep.engine.optimizers import make_scheduler
 from truestep.runs.folder import RunFolder
 from truestep.runs.log import MetricsLog
@@ -26,7 +24,7 @@ from truestep.training.allocator import freed_memory_kept
 from truestep.training.checkpointer import DiskCheckpointer, MemoryCheckpointer
 from truestep.training.disk import SaveClock, Space
 from truestep.training.evaluation import Current
-from truestep.training.memory import plan_memory
+from truestep.training.planning import PlannedEngine
 from truestep.training.prefetch import Prefetcher
 from truestep.training.selection import Selection, SetMetrics, log_line
 from truestep.training.signals import Interruption, exit_for
@@ -38,7 +36,7 @@ _MOST_UPDATES = 10**12
 class Loop:
     def __init__(
         self,
-        engine: Engine,
+        engine: PlannedEngine,
         spec: RunSpec,
         evaluate: Callable[[], SetMetrics] | None,
         callbacks: Sequence[Callback] = (),
@@ -59,8 +57,8 @@ class Loop:
         scheduler = spec.scheduler(engine.optimizer) if callable(spec.scheduler) else spec.scheduler
         if isinstance(scheduler, ReduceLROnPlateau):
             raise InputError("the scheduler steps after every update and sees no metric, as ReduceLROnPlateau needs.")
-        if isinstance(spec.loss, ExampleLoss) and total:
-            plan_memory(engine, spec.loss.runner, settings, int(max(getattr(spec.train, "lengths", [0]))))
+        if total:
+            engine.plan_memory()
         self.scheduler = scheduler or make_scheduler(settings, engine.optimizer, total)
         self.folder = None if settings.out is None else RunFolder(settings.out)
         # A saved config must be safe to run again: it neither overwrites nor stops short.

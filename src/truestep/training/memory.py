@@ -9,14 +9,10 @@ import psutil
 import torch
 from torch import nn
 
-from truestep.core.errors import InputError
-from truestep.core.messages import Note, byte_size, say
+from truestep.core.messages import Note, byte_size
 from truestep.core.precision import Precision
-from truestep.engine.engine import Engine
 from truestep.models.architectures import find_blocks
-from truestep.models.budget import Room
 from truestep.models.quantized import logical_sizes
-from truestep.models.runner import Runner
 from truestep.parallel.launchers import current_place
 from truestep.training.settings import TaskRunSettings
 
@@ -102,33 +98,18 @@ def _copies(blocks: Part, rest: Part, settings: TaskRunSettings, in_half: bool) 
     return gathered * (settings.strategy == "zero2") + 8 * rest.trained + rest.stored_bytes * rest.frozen
 
 
-def plan_memory(engine: Engine, runner: Runner, settings: TaskRunSettings, longest: int) -> None:
-    """Tell the runner what training holds on each device, and see that an example of `longest` tokens fits beside it.
+def on_host(memory: Memory, hosted: float, settings: TaskRunSettings, device: torch.device) -> Memory:
+    """Return what is left on the device when this many weights stay on the host, with the optimizer's state."""
+    in_half = Precision.choose(settings.precision, device).dtype.itemsize == 2
+    moments = 8 * hosted * (settings.optimizer == "adamw")
+    return Memory(memory.weights - 4 * hosted * in_half, memory.gradients, memory.optimizer - moments)
 
-    If it only fits with gradient checkpointing, that is turned on. If even that is not enough, the run is refused.
-    """
-    whole, device = engine.outline() if engine.strategy.alters_model else engine.model, engine.device
-    held = sum(estimate(Size.of(whole), settings, engine.world.size, device))
-    runner.room = Room(held, engine.precision.dtype.itemsize, engine.strategy.lockstep or not settings.lora_rank)
-    place = current_place(settings)
-    free = _capacity(device, 1 if place is None else place.local_size) - held
-    depth, parts = len(runner.blocks) // settings.pipeline_stages, settings.tensor_parallel
 
-    def needed(recompute: bool) -> float:
-        return longest * runner.block_size.kept_bytes(depth, runner.room.itemsize, recompute=recompute) / parts
-
-    # Weights that do not fit have had their own warning, and a CPU may still page them.
-    if free <= 0 or needed(runner.recompute) <= free:
-        return
-    if needed(True) > free:
-        lora = "" if settings.lora_rank else "--lora-rank 16 or "
-        raise InputError(
-            f"the longest row has {longest:,} tokens, which take {byte_size(needed(True))} even with gradient "
-            f"checkpointing, and {device} has {byte_size(free)} beside the weights. Make room with "
-            f"{lora}--quantize nf4, or cut the rows with --max-length {int(longest * free / needed(True) / 2):d}."
-        )
-    say(f"Turning gradient checkpointing on, since the longest row has {longest:,} tokens.")
-    runner.recompute = True
+def may_host_weights(settings: TaskRunSettings, processes: int, device: torch.device) -> bool:
+    """Tell whether the settings let weights stay on the host. These others read a weight where it is stored."""
+    reads_weights = settings.precision == "O2" or settings.loss_scale_per_loss or settings.ortho_weight
+    is_alone = processes == 1 and current_place(settings) is None
+    return settings.offload != "off" and device.type == "cuda" and is_alone and not reads_weights
 
 
 def memory_notes(model: Any, settings: TaskRunSettings, device: torch.device) -> Iterator[Note]:
@@ -138,8 +119,9 @@ def memory_notes(model: Any, settings: TaskRunSettings, device: torch.device) ->
     memory = estimate(size, settings, processes, device)
     amounts = ", ".join(f"{name} {byte_size(amount)}" for name, amount in memory._asdict().items())
     yield Note(f"Memory {'in each process' if processes > 1 else 'needed'}: {amounts}, and activations.")
-    room = _USABLE * _capacity(device, processes if place is None else place.local_size)
-    if sum(memory) > room:
+    room = _USABLE * capacity(device, processes if place is None else place.local_size)
+    hosted = size.blocks.trained * may_host_weights(settings, processes, device)
+    if sum(on_host(memory, hosted, settings, device)) > room:
         ways = "; or ".join(_remedies(size, settings, processes, room, device)) or "a smaller model"
         lack = f"that is {byte_size(sum(memory))}, and {device} has {byte_size(room)} for it."
         yield Note(f"{lack} To make it fit, give {ways}.", "warning")
@@ -161,7 +143,7 @@ def _remedies(
         yield f"--processes {needed} --strategy fsdp"
 
 
-def _capacity(device: torch.device, processes_here: int) -> float:
+def capacity(device: torch.device, processes_here: int) -> float:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     share = psutil.virtual_memory().total / processes_here

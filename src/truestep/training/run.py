@@ -25,6 +25,7 @@ from truestep.tasks.task import Task
 from truestep.training.advice import compared, likely_cure
 from truestep.training.evaluation import Current, Evaluation, FiniteCheck, TaskEvaluator, unseen_scores
 from truestep.training.loop import Loop
+from truestep.training.planning import PlannedEngine
 from truestep.training.products import save_in_parts, save_own_model, whole_weights
 from truestep.training.result import RunResult, describe, write_products
 from truestep.training.selection import SetMetrics
@@ -53,7 +54,7 @@ class Run:
         penalties = {"ortho": orthogonality_terms(spec.model, settings.ortho_weight)} if settings.ortho_weight else {}
         self._output_bias = output_bias(spec.model)
         optimizer = spec.optimizer or partial(make_optimizer, settings, spec.model)
-        self.engine = Engine(spec.model, optimizer, seed=settings.seed, **settings.pick(EngineSettings))
+        self.engine = PlannedEngine(spec, optimizer, seed=settings.seed, **settings.pick(EngineSettings))
         self.engine.updater.reducer.penalties = penalties
         self.result: RunResult | None = None  # Once the run is complete.
         self._before = spec.before

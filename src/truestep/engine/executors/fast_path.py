@@ -43,8 +43,8 @@ def fast_path(eager: Eager, loss: BatchLoss[Any], total_steps: int, meddling: Me
     strategy, settings = eager.strategy, eager.settings
     if not isinstance(loss, ExampleLoss) or not isinstance(loss.runner, PackedRunner):
         lacking = "a model that runs packed, and is no encoder-decoder"
-    elif not loss.runner.has_fixed_shapes:
-        lacking = "rows without pictures"
+    elif loss.runner.varies_by and settings.compile == "on":
+        lacking = loss.runner.varies_by
     elif not strategy.runs_whole_blocks:
         lacking = f"a strategy that runs whole blocks, and {strategy.name} does not"
     elif strategy.precision.half_weights or settings.loss_scale_per_loss:
@@ -61,7 +61,7 @@ class FastPath(Eager):
         self, eager: Eager, loss: ExampleLoss, runner: PackedRunner, total_steps: int, meddling: Meddling
     ) -> None:
         super().__init__(strategy := eager.strategy, eager.settings, eager.scale)
-        self.loss, self.runner, self.mode = loss, runner, eager.settings.compile
+        self.loss, self.runner, self.mode = loss, runner, "off" if runner.varies_by else eager.settings.compile
         self.total_steps, self.meddling, self._request = total_steps, meddling, loss.objective.request
         self.recording: Recording | None = None
         self.device_step: DeviceStep | None = None
@@ -87,7 +87,7 @@ class FastPath(Eager):
 
     def step_on_device(self, totals: Totals, clipping: Clipping) -> Callable[[], Numbers] | None:
         # A loss scale and other processes need the host's verdict on this update before the next begins.
-        needs_host = self.scale is not None or self.strategy.name != Strategy.name
+        needs_host = self.scale is not None or type(self.strategy) is not Strategy
         if needs_host or self.strategy.world.device.type != "cuda" or not DeviceStep.takes(self.strategy.optimizer):
             return None
         step = self.device_step = self.device_step or DeviceStep(self.strategy, clipping)
@@ -183,6 +183,8 @@ class FastPath(Eager):
     def _obstacle_to_graphs(self, loss: ExampleLoss) -> str | None:
         if loss.couples_examples or loss.objective.request.reads_tokens:
             return "this loss has no fixed shape"
+        if self.strategy.holds_host_state or self.runner.plan.savings(self.runner.token_budget).offloaded:
+            return "none can hold the copies to and from the host"
         if self.meddling == "seen":
             return "a callback changes the model or the optimizer, and a graph would not follow"
         if self.runner.decoder is not None and not loss.objective.request.reads_targets:

@@ -12,25 +12,19 @@ from truestep.models.architectures import is_router
 from truestep.models.experts import grouped_experts
 from truestep.models.quantized import packing_of
 from truestep.models.runner import Runner
+from truestep.models.token_rows import head_weights
 
 
 class HalfWeights:
     """The copies keep their memory, as a CUDA graph needs. Their gradients are added to the fp32 weights' at once."""
 
     def __init__(self, runner: Runner, dtype: torch.dtype, on_gradient: Callable[[Tensor], None]) -> None:
-        layers = [
-            layer
-            for block in runner.blocks
-            for name, layer in block.named_modules()
-            if is_dense(layer) and not is_router(name) and packing_of(layer) is None
-        ]
-        if runner.chunks_vocabulary and not runner.decoder.weight.requires_grad:
-            layers.append(runner.decoder)  # One that trains has its gradient summed in fp32, chunk by chunk.
-        self._places = [(layer, name, weight) for layer in layers for name, weight in layer.named_parameters()]
-        for experts, _ in grouped_experts(runner.blocks) if dtype == torch.bfloat16 else ():
-            named = experts.named_parameters(recurse=False)
-            self._places += [(experts, name, weight) for name, weight in named if weight.ndim == 3]
-        self._places = [place for place in self._places if not has_hooks(place[2])]  # A copy would pass them by.
+        places = castable(runner, dtype)
+        if runner.chunks_vocabulary and not head_weights(runner.decoder)[0].requires_grad:
+            # A head that trains has its gradient summed in fp32, chunk by chunk.
+            places += [(runner.decoder, name, weight) for name, weight in runner.decoder.named_parameters()]
+        # A copy would pass a weight's hooks by, and a weight on the host has one already.
+        self._places = [one for one in places if not has_hooks(one[2]) and one[2].device.type == runner.device.type]
         self._copies = {one: nn.Parameter(one.detach().to(dtype), one.requires_grad) for _, _, one in self._places}
         self._trained = [weight for weight in self._copies if weight.requires_grad]
         for weight in self._trained:
@@ -52,6 +46,20 @@ class HalfWeights:
             for layer, name, weight in self._places:
                 layer._parameters[name] = weight
                 self._copies[weight].grad = None  # A backward pass that failed may have left one.
+
+
+def castable(runner: Runner, dtype: torch.dtype) -> list[tuple[nn.Module, str, nn.Parameter]]:
+    """List the blocks' weights that compute in `dtype` alone, each with its layer and its name there."""
+    places = [
+        (layer, name, weight)
+        for block in runner.blocks
+        for path, layer in block.named_modules()
+        if is_dense(layer) and not is_router(path) and packing_of(layer) is None
+        for name, weight in layer.named_parameters()
+    ]
+    for experts, _ in grouped_experts(runner.blocks) if dtype != torch.float16 else ():
+        places += [(experts, name, one) for name, one in experts.named_parameters(recurse=False) if one.ndim == 3]
+    return places
 
 
 def has_hooks(weight: Tensor) -> bool:

@@ -24,6 +24,7 @@ from truestep.models.onednn import faster_layers
 
 class PackedPairRunner(PaddedPairRunner):
     name = "packed"
+    draws_masks = False
 
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
@@ -31,10 +32,6 @@ class PackedPairRunner(PaddedPairRunner):
 
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         return tokens
-
-    @property
-    def draws_masks(self) -> bool:
-        return False
 
     def arranged(self, values: np.ndarray, lengths: Integers, fill: int = 0) -> np.ndarray:
         return values[:, None]

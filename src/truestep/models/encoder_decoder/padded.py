@@ -3,7 +3,7 @@
 An example has two sequences: the source, and the target, whose positions are read. The runner shifts the target.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from truestep.core.errors import InputError
-from truestep.core.examples import IGNORED, Example, Integers
+from truestep.core.examples import IGNORED, Integers
 from truestep.core.forward import Request
 from truestep.core.patching import Wrapper, assigned
 from truestep.models.call import calling, current
@@ -41,9 +41,6 @@ class PaddedPairRunner(Runner):
         self.stacks = {"source": model.get_encoder(), "target": getattr(decoder, "base_model", decoder)}
         scopes = {*self.stacks.values(), *self.blocks}
         self._scopes = {one: Site(self.seed, name, name) for name, one in model.named_modules() if one in scopes}
-
-    def learn_dropout(self, probe: Sequence[Example]) -> None:
-        """There is nothing to learn: a tensor's shape tells what its axes are."""
 
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         return sequences * longest

@@ -13,11 +13,7 @@ from truestep.core.devices import upload
 from truestep.core.examples import Integers
 from truestep.models.dropout import attention_columns, drop
 from truestep.models.packed.band import Band, Pattern, band_layout
-
-# A sequence joins a batch if it is at least this share of the longest in it. Each further batch costs kernel launches,
-# which weigh more on a GPU than padding does.
-_FILL = {"cpu": 0.8}
-_FILL_ELSEWHERE = 0.4
+from truestep.models.packed.groups import like_lengths, slots_of
 
 _Masks = tuple[Tensor, Tensor] | None  # For keyed dropout: the queries' keys, and the columns.
 
@@ -173,26 +169,17 @@ class _Batch:
 
 
 class _LengthGroups:
-    """A pack's sequences in batches of like length. Their number grows with the logarithm of the longest."""
+    """A pack's sequences in batches of like length."""
 
     def __init__(self, boundaries: Integers, device: torch.device, by: Integers | None = None) -> None:
         """Queries go in the batches of their keys, `by` whose lengths those are made."""
         lengths, self.device = np.diff(boundaries), device
-        by = lengths if by is None else by
-        left = np.argsort(-by, kind="stable")
-        self.batches, tokens, real = [], [], []
-        while len(left):
-            joins = by[left] >= _FILL.get(device.type, _FILL_ELSEWHERE) * by[left[0]]
-            group, left = left[joins], left[~joins]
-            self.batches.append(_Batch(lengths[group]))
-            places = np.arange(lengths[group].max())
-            tokens.append((boundaries[group, None] + np.minimum(places, lengths[group, None] - 1)).ravel())
-            real.append((places < lengths[group, None]).ravel())
-        token_of_slot, real_slots = np.concatenate(tokens), np.flatnonzero(np.concatenate(real))
+        groups = like_lengths(lengths if by is None else by, device)
+        self.batches = [_Batch(lengths[group]) for group in groups]
+        token_of_slot, slot_of_token = slots_of(groups, boundaries, lengths)
         # Each padded slot's token and each token's slot; None if the pack is laid out like that already.
         self._indices: tuple[Tensor, Tensor] | None = None
         if not np.array_equal(token_of_slot, np.arange(boundaries[-1])):
-            slot_of_token = real_slots[np.argsort(token_of_slot[real_slots])]
             self._indices = upload(token_of_slot, device), upload(slot_of_token, device)
         self._biases: dict[tuple[int, Pattern, torch.dtype], Tensor | None] = {}
         self._bands: dict[tuple[int, Pattern, torch.dtype], Band | None] = {}

@@ -117,12 +117,20 @@ def _rate_and_scale(query: Tensor, options: dict[str, Any]) -> tuple[float, floa
 
 def _pattern(module: Any, options: dict[str, Any]) -> Pattern:
     is_causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
-    pattern = Pattern(bool(is_causal), options.get("sliding_window"), options.get("softcap"))
+    own = options["sliding_window"] if "sliding_window" in options else _masked_window(module)
+    pattern = Pattern(bool(is_causal), own, options.get("softcap"))
     if (window := getattr(getattr(module, "config", None), WINDOW, None)) is None:
         return pattern
     if pattern.window is not None:  # A layer that had a window has no global token, and never sees more than it did.
         return replace(pattern, window=min(pattern.window, window))
     return replace(pattern, window=window, global_first=getattr(module.config, GLOBAL_FIRST))
+
+
+def _masked_window(module: Any) -> int | None:
+    """Find the window of a layer that leaves it to the mask, as Qwen2-MoE's do."""
+    types = getattr(getattr(module, "config", None), "layer_types", None)
+    is_sliding = types and getattr(module, "layer_idx", None) is not None and "sliding" in types[module.layer_idx]
+    return module.config.sliding_window if is_sliding else None
 
 
 def _mask(stock: str, *args: Any, **options: Any) -> Tensor | None:

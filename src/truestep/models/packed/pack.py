@@ -1,14 +1,22 @@
 """A micro-batch as one flat run of real tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from truestep.core.examples import Integers
 from truestep.models.layout import Layout
+from truestep.models.packed.groups import Groups
 from truestep.models.packed.prefixes import Prefixes
 from truestep.models.pictures.inputs import PackedPictures
+
+
+class Padding(NamedTuple):
+    """A pack as one padded batch."""
+
+    batch: Any  # The stock model's inputs.
+    whole: Groups  # All sequences in one group, in their order.
 
 
 class Pack(NamedTuple):
@@ -32,6 +40,9 @@ class Pack(NamedTuple):
     prefixes: Prefixes | None = None
     distinct_read: Tensor | None = None  # Several sequences may then read one token.
     pictures: PackedPictures | None = None
+    tiles: bool = False  # Whether a block's token-by-token parts run in tiles.
+    groups: Groups | None = None  # For the modules that get the sequences apart,
+    padded: Padding | None = None  # and for the model to make their masks and positions from.
 
     def lengths_by_token(self) -> Integers:
         """Return the length of each token's sequence, on the host. Shared tokens count for each of their sequences."""

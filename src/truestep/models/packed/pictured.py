@@ -19,12 +19,14 @@ from truestep.models.pictures.inputs import has_position_axes, packed_pictures, 
 
 
 class PicturedRunner(PackedRunner):
-    has_fixed_shapes = False
-
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
         self.features = Features(model, self.device)
         self.both_ways = False  # Whether a picture's tokens see each other. The start-up comparison finds that out.
+
+    @property
+    def varies_by(self) -> str:
+        return "rows without pictures"
 
     def inputs(self, layout: Layout, request: Request, targets: np.ndarray | None, size: Size | None = None) -> Pack:
         pack = super().inputs(layout, request, targets, size)

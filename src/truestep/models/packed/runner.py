@@ -4,11 +4,12 @@ The wrappers are installed once, and take all that they need from the current `P
 
 - the base model takes the pack for its input, and hands the stock head only the rows that the loss reads;
 - attention, through transformers' `AttentionInterface`, stays within each sequence;
+- any other module that mixes tokens gets the sequences apart;
 - dropout is keyed, and where there is none, sequences that start alike share those tokens;
 - the last block skips the rows that nothing reads.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -19,21 +20,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from truestep.core.examples import IGNORED
+from truestep.core.examples import IGNORED, Integers
 from truestep.core.forward import Request
 from truestep.core.patching import Wrapper, assigned
 from truestep.models.architectures import architecture_of
 from truestep.models.call import current
-from truestep.models.dropout import Site, drop, rates
+from truestep.models.dropout import rates
+from truestep.models.keyed import KeyedDropout
 from truestep.models.layout import Layout, extended
 from truestep.models.onednn import faster_layers
 from truestep.models.packed.adapters import adapted, is_plain_adapter
+from truestep.models.packed.groups import Groups, like_lengths
 from truestep.models.packed.interface import implementation_for
-from truestep.models.packed.pack import Pack, last_tokens, positions_after_padding
+from truestep.models.packed.mixers import Mixers
+from truestep.models.packed.pack import Pack, Padding, last_tokens, positions_after_padding
 from truestep.models.packed.prefixes import Prefixes, find_prefixes
 from truestep.models.packed.sizes import Size
+from truestep.models.parts import Kind
 from truestep.models.rotary import fixed_rotary_length
 from truestep.models.runner import Runner
+from truestep.models.tiles import in_tiles
 
 _PRUNE_BELOW = 0.8  # With a larger share of the rows read, gathering and scattering them costs what it saves.
 _GPU_PRUNE_FROM = 8192  # Below this many tokens a GPU waits for kernel launches, and pruning adds some.
@@ -42,10 +48,21 @@ _GPU_PRUNE_FROM = 8192  # Below this many tokens a GPU waits for kernel launches
 class PackedRunner(Runner):
     name = "packed"
     memory_margin = 1.75
-    has_fixed_shapes = True  # Whether a graph can hold its passes.
+    draws_masks = False
 
-    def __init__(self, model: Any, *, prunes: bool = True, **options: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        *,
+        prunes: bool = True,
+        mixers: Mapping[nn.Module, Kind] | None = None,
+        tokenwise: Sequence[nn.Module] = (),
+        **options: Any,
+    ) -> None:
         super().__init__(model, **options)
+        self.mixers = Mixers(mixers or {})
+        self.tiled = tokenwise
+        self.dropout = KeyedDropout(model, self.blocks, self.sites, self.seed)
         self.architecture = architecture_of(model)
         self.pooling = self.architecture.pooling
         self.pruned = self.architecture.pruned if prunes else ()
@@ -57,6 +74,11 @@ class PackedRunner(Runner):
 
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         return tokens
+
+    @property
+    def varies_by(self) -> str | None:
+        """Name what graphs and compiled blocks would need, if its passes follow the sequences' lengths."""
+        return "a model in which attention alone mixes tokens" if self.mixers.kinds else None
 
     def shares_prefixes(self, request: Request) -> bool:
         drops = any(module.training and getattr(module, name) > 0 for module, name in self._rates)
@@ -113,11 +135,17 @@ class PackedRunner(Runner):
             prunes=pays_to_prune and not reads_all and 0 < len(read) < _PRUNE_BELOW * tokens,
             prefixes=shared and Prefixes(self.upload(shared[0]), self.upload(shared[1]), torch.from_numpy(shared[2])),
             distinct_read=self.upload(shared and np.unique(read)),
+            groups=self._groups(layout, shared) if self.mixers.kinds else None,
+            padded=self.padding_of(layout, request, shared),
         )
 
-    @property
-    def draws_masks(self) -> bool:
-        return False
+    def padding_of(self, layout: Layout, request: Request, shared: tuple[Integers, ...] | None) -> Padding | None:
+        return None
+
+    def _groups(self, layout: Layout, shared: tuple[Integers, ...] | None) -> Groups:
+        everyone: Integers = np.arange(len(layout.lengths))
+        members = [everyone] if self.calls_once else like_lengths(layout.lengths, self.device)
+        return Groups.of(layout, members, self.device, shared)
 
     def call_model(self, inputs: Pack) -> Any:
         # The head sees one token for each row read.
@@ -126,18 +154,22 @@ class PackedRunner(Runner):
     def rows_read(self, values: Tensor, inputs: Pack) -> Tensor:
         return values.flatten(0, -2)
 
+    def feeding(self) -> Iterator[tuple[nn.Module, Wrapper]]:
+        """Yield the wrappers that give the body its input."""
+        yield self.architecture.body, _feed
+
     def wrappers(self) -> Iterator[tuple[nn.Module, Wrapper]]:
-        body = self.model.base_model
-        yield body, _feed
-        yield body.get_submodule(self.architecture.read_after), _select
+        yield from self.feeding()
+        yield self.architecture.read_after, _select
+        yield from self.dropout.wrappers()
         yield from self.linear_layers if self.device.type == "cpu" else ()
         for module in self.model.modules():
-            if isinstance(module, nn.Dropout):
-                yield module, partial(_drop, module, self.sites[module])
-            elif isinstance(module, NewGELUActivation):
+            if isinstance(module, NewGELUActivation):
                 yield module, _fused_gelu
             elif is_plain_adapter(module):
                 yield module, partial(adapted, module)
+        yield from self.mixers.wrappers()
+        yield from ((module, partial(in_tiles, module)) for module in self.tiled)
         yield from ((self.blocks[-1].get_submodule(path), _prune) for path in self.pruned)
         yield from super().wrappers()
 
@@ -174,21 +206,13 @@ def _select(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _prune(stock: Callable[..., Tensor], *inputs: Tensor, **kwargs: Any) -> Tensor:
     """The other rows come out as zeros, which keeps the shapes that the stock block expects."""
-    if (call := current.call) is None or not call.inputs.prunes:
+    if (call := current.call) is None or not (isinstance(call.inputs, Pack) and call.inputs.prunes):
         return stock(*inputs, **kwargs)
     pack: Pack = call.inputs
     read, call.on_rows_read = pack.read if pack.distinct_read is None else pack.distinct_read, True
     rows = stock(*[tensor.index_select(1, read) for tensor in inputs], **kwargs)
     call.on_rows_read = False
     return rows.new_zeros(1, inputs[0].shape[1], rows.shape[-1]).index_copy_(1, read, rows)
-
-
-def _drop(module: nn.Dropout, site: Site, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    if (call := current.call) is None or not module.training or module.p == 0:
-        return stock(values)
-    pack: Pack = call.inputs
-    keys = pack.keys.index_select(0, pack.read) if call.on_rows_read else pack.keys
-    return drop(values, module.p, keys, site.columns(values, site.count_use(call.uses)))
 
 
 def _fused_gelu(stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ class Setup:
     settings: HardwareSettings
     world: World
     tensor_plan: TensorPlan | None = None
+    host_weights: Sequence[nn.Parameter] = ()  # Those that stay on the host, with the optimizer's state for them.
 
 
 class Strategy(StateHolder):
@@ -44,6 +45,8 @@ class Strategy(StateHolder):
     alters_model: ClassVar[bool] = False
     # Whether a block's `forward` finds whole weights and talks to no other process, so that it can be compiled.
     runs_whole_blocks: ClassVar[bool] = True
+    # Whether weights and the optimizer's state are on the host, and the model computes only within `compute_weights`.
+    holds_host_state: ClassVar[bool] = False
 
     def __init__(self, setup: Setup) -> None:
         self.world, self.precision, self.settings = setup.world, setup.precision, setup.settings

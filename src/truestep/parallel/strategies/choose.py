@@ -70,7 +70,8 @@ def create(setup: "Setup") -> "Strategy":
             "Give a function, such as: lambda parameters: torch.optim.AdamW(parameters, lr=1e-4)"
         )
     is_one_replica = setup.world.size == setup.settings.tensor_parallel > 1
-    kind = _imported("base.Strategy" if name is None or is_one_replica else ROWS[name].home)
+    alone = "offloaded.Offloaded" if setup.host_weights else "base.Strategy"
+    kind = _imported(alone if name is None or is_one_replica else ROWS[name].home)
     if setup.tensor_plan is not None:
         kind = _imported("tensor.within")(kind)
     with setup.world.watched():
