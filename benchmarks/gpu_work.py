@@ -1,10 +1,8 @@
 """The GPU benchmark's models, built from configs, its made-up rows, and each tool's way to train on them."""
 
 import os
-import tempfile
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
@@ -110,32 +108,6 @@ def peer(train, work, after_update):
     train(work.model(torch.bfloat16 if rank else torch.float32), rows, training, after_update)
 
 
-def trl(model, rows, training, after_update):
-    """Without checkpointing, and with Liger's kernels and no padding where those are installed."""
-    import datasets
-    import trl
-
-    class Follow(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            after_update()
-
-    if is_padding_free := bool(find_spec("flash_attn")):
-        model.set_attn_implementation("flash_attention_2")
-    with tempfile.TemporaryDirectory() as folder:
-        config = trl.SFTConfig(
-            folder,
-            **tools.trainer_arguments(training),
-            train_sampling_strategy="sequential",
-            gradient_checkpointing=False,
-            max_length=None,
-            padding_free=is_padding_free,
-            use_liger_kernel=bool(find_spec("liger_kernel")),
-        )
-        tokenizer = transformers.BertTokenizer({"[PAD]": 0, "[UNK]": 1}, eos_token="[UNK]")  # The rows are ids already.
-        adapted, data = tools.with_adapters(model, training), datasets.Dataset.from_list(rows)
-        trl.SFTTrainer(adapted, config, train_dataset=data, processing_class=tokenizer, callbacks=[Follow()]).train()
-
-
 LORA = {"lora_rank": 16}
 WORK = {
     "distilbert": Work("DistilBERT, batch 32", {"model_type": "distilbert"}, peers_micro_batch=32, updates=30),
@@ -150,5 +122,5 @@ TOOLS = {
     "truestep": ours,
     "compiled": partial(ours, compile="on"),
     "trainer": partial(peer, tools.trainer),
-    "trl": partial(peer, trl),
+    "trl": partial(peer, tools.trl),
 }

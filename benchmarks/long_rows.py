@@ -49,7 +49,7 @@ def train(model, tokens, folder, after_update, **settings):
     row = {"prompt": " one" * (tokens // 2), "response": " two" * (tokens // 2)}
     settings |= {"holdout": 0, "batch_size": 1, "steps": 10, "max_length": tokens + 100, "compile": "off"}
     with suppress(Measured):
-        truestep.finetune(model=model, train=[row], out=folder / "run", callbacks=[Follow()], **settings)
+        truestep.finetune(model=model, train=[row] * 4, out=folder / "run", callbacks=[Follow()], **settings)
 
 
 def save_empty(work, folder):

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import warnings
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
@@ -30,6 +31,7 @@ class Training:
     clip: float = 1.0
     lora_rank: int | None = None
     compile: str = "auto"
+    no_packing: bool = False
     epochs: int = 1
     bf16: bool = False
     used_ids: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=int))  # In the whole training file.
@@ -65,6 +67,7 @@ def truestep(model, rows, training, after_update):
         warmup=0,
         lora_rank=training.lora_rank,
         compile=training.compile,
+        no_packing=training.no_packing,
         **({"clip_limit": training.clip} if training.clip else {"clip": "none"}),
     )
 
@@ -80,6 +83,10 @@ def truestep(model, rows, training, after_update):
 
 def truestep_compiled(model, rows, training, after_update):
     truestep(model, rows, replace(training, compile="on"), after_update)
+
+
+def truestep_padded(model, rows, training, after_update):
+    truestep(model, rows, replace(training, no_packing=True), after_update)
 
 
 def truestep_unshared(model, rows, training, after_update):
@@ -139,6 +146,33 @@ def trainer(model, rows, training, after_update):
         fitter.train()
 
 
+def trl(model, rows, training, after_update):
+    """Without checkpointing, and with Liger's kernels and no padding where those are installed."""
+    import datasets
+    import transformers
+    import trl
+
+    class Follow(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            after_update()
+
+    if is_padding_free := bool(find_spec("flash_attn")):
+        model.set_attn_implementation("flash_attention_2")
+    with tempfile.TemporaryDirectory() as folder:
+        config = trl.SFTConfig(
+            folder,
+            **trainer_arguments(training),
+            train_sampling_strategy="sequential",
+            gradient_checkpointing=False,
+            max_length=None,
+            padding_free=is_padding_free,
+            use_liger_kernel=bool(find_spec("liger_kernel")),
+        )
+        tokenizer = transformers.BertTokenizer({"[PAD]": 0, "[UNK]": 1}, eos_token="[UNK]")  # The rows are ids already.
+        adapted, data = with_adapters(model, training), datasets.Dataset.from_list(rows)
+        trl.SFTTrainer(adapted, config, train_dataset=data, processing_class=tokenizer, callbacks=[Follow()]).train()
+
+
 def lightning(model, rows, training, after_update):
     import lightning
 
@@ -183,7 +217,7 @@ def loop(model, rows, training, after_update):
         after_update()
 
 
-OURS = ("truestep", "compiled", "unshared", "bf16", "lora")
+OURS = ("truestep", "compiled", "unshared", "padded", "bf16", "lora")
 TOOLS = {
     "truestep": ("truestep", truestep),
     "compiled": ("truestep, --compile on", truestep_compiled),
@@ -192,6 +226,8 @@ TOOLS = {
     "lora": ("truestep, LoRA of rank 8", truestep_with_lora),
     "trainer": ("Trainer", trainer),
     "grouped": ("Trainer, grouped by length", trainer),
+    "trl": ("TRL", trl),
+    "padded": ("truestep, --no-packing", truestep_padded),
     "lightning": ("Lightning", lightning),
     "loop": ("plain PyTorch loop", loop),
 }

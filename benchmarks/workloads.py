@@ -31,10 +31,13 @@ class Workload:
     # For a model so large that the tools run one after another: the peers' micro-batch.
     peers_micro_batch: int | None = None
     updates: int = 4  # In each of its rounds, and to warm up.
+    shape: dict | None = None  # Of a model with random weights, which takes no more than `model`'s tokenizer.
 
     def load_model(self):
         torch.manual_seed(0)
         auto = getattr(transformers, HEADS.get(self.data, "AutoModelForSequenceClassification"))
+        if self.shape:
+            return auto.from_config(transformers.AutoConfig.for_model(**self.shape), dtype=torch.float32)
         return auto.from_pretrained(self.model, dtype=torch.float32)
 
     def rows(self):
@@ -98,11 +101,40 @@ def pad(rows):
     }
 
 
+DEBERTA = {  # As microsoft/deberta-v3-base.
+    "model_type": "deberta-v2",
+    "vocab_size": 128100,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "pooler_hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "relative_attention": True,
+    "position_buckets": 256,
+    "pos_att_type": ["p2c", "c2p"],
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+QWEN = {  # Qwen3.5-0.8B at half its width and depth, with SmolLM2's vocabulary.
+    "model_type": "qwen3_5_text",
+    "vocab_size": 49152,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 ALL_PEERS = ("trainer", "grouped", "lightning", "loop")
 ON_CPU = {
     "mrpc": Workload("DistilBERT, MRPC, batch 32", DISTILBERT, "mrpc", 32, ("lora", *ALL_PEERS)),
     "sst2": Workload("DistilBERT, SST-2, batch 32", DISTILBERT, "sst2", 32, ("bf16", *ALL_PEERS)),
     "xlmr": Workload("XLM-R base, SST-2, batch 32", "FacebookAI/xlm-roberta-base", "sst2", 32, ("trainer", "grouped")),
+    "deberta": Workload("DeBERTa-v3, MRPC, batch 32", DISTILBERT, "mrpc", 32, ("trainer", "grouped"), shape=DEBERTA),
+    "qwen": Workload("a small Qwen3.5, GSM8K, batch 8", SMOL, "chat", 8, ("trl", "trainer"), shape=QWEN),
     "masked": Workload("DistilBERT, masked LM, 16 x 128", DISTILBERT, "masked", 16),
     "causal": Workload("distilgpt2, causal LM, 16 x 128", "distilbert/distilgpt2", "causal", 16),
     "chat": Workload("SmolLM2-135M, LoRA, GSM8K, batch 8", SMOL, "chat", 8, lora_rank=8),

@@ -89,7 +89,10 @@ _OWN = {
 
 
 def config(kind, **changes):
-    return transformers.AutoConfig.for_model(kind, **_tiny(transformers.AutoConfig.for_model(kind)) | changes)
+    own = _tiny(transformers.AutoConfig.for_model(kind))
+    if "layer_types" in own and (depth := changes.get("num_hidden_layers")):
+        own["layer_types"] = (own["layer_types"] * depth)[-depth:]
+    return transformers.AutoConfig.for_model(kind, **own | changes)
 
 
 def _tiny(usual):
@@ -100,7 +103,7 @@ def _tiny(usual):
     if "kv_lora_rank" in own:  # Latent attention has a key for each head.
         own["num_key_value_heads"] = 4
     if len(kinds := [*dict.fromkeys(vars(usual).get("layer_types") or ())]) > 1:
-        own["layer_types"] = (kinds[:-1] * 3)[:3] + kinds[-1:]
+        own["layer_types"] = (kinds * 4)[-4:]
     for name in usual.sub_configs:
         if (part := getattr(usual, name)) is not None and part.model_type:
             own[name] = {"model_type": part.model_type, **_tiny(part)}

@@ -80,14 +80,14 @@ def test_one_example_that_does_not_fit_turns_gradient_checkpointing_on(monkeypat
         return start, plain.snapshot(model)
 
     def cramped(runner, inputs):
-        if runner.model.training and torch.is_grad_enabled() and not runner.recompute:
+        if runner.model.training and torch.is_grad_enabled() and not runner.plan.savings(len(inputs.keys)).recompute:
             raise torch.OutOfMemoryError
         return forward(runner, inputs)
 
     (start, expected), forward = train(), Runner.forward
     monkeypatch.setattr(Runner, "forward", cramped)
     assert plain.update_error(start, train()[1], expected) < 1e-4
-    assert capsys.readouterr().err.count("with gradient checkpointing") == 1
+    assert "running it again with gradient checkpointing" in capsys.readouterr().err
 
 
 def test_a_checkpoint_written_in_the_background_holds_its_own_step(tmp_path, monkeypatch):

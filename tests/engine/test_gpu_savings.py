@@ -195,7 +195,7 @@ def test_the_token_budget_follows_the_card_the_optimizer_and_checkpointing(simul
     loss = budget(optimizer="sgd")
     before = loss.runner.token_budget
     assert budget().runner.token_budget < before
-    assert loss.save_memory() and loss.runner.token_budget > before
+    assert budget(optimizer="sgd", gradient_checkpointing=True).runner.token_budget > before
 
 
 ONE_OF_EIGHT = """

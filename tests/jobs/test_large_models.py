@@ -235,7 +235,7 @@ def test_the_estimate_is_what_the_tensors_take(settings, tmp_path, monkeypatch):
 def test_a_run_that_will_not_fit_names_what_would(tmp_path, monkeypatch, capsys):
     model = base("llama").bfloat16()
     for bytes_each, flags in ((4, "give --lora-rank 16."), (1.5, "give --lora-rank 16 --quantize nf4.")):
-        monkeypatch.setattr(memory, "_capacity", lambda *_, each=bytes_each: each * model.num_parameters())
+        monkeypatch.setattr(memory, "capacity", lambda *_, each=bytes_each: each * model.num_parameters())
         train(save(model, tmp_path / "base"), tmp_path / str(bytes_each), lora_rank=None, steps=0)
         assert flags in capsys.readouterr().err
 

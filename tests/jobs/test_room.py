@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import truestep
-from truestep.training import disk, memory
+from truestep.training import disk, planning
 
 
 @pytest.fixture
@@ -73,11 +73,11 @@ def test_a_long_row_gets_gradient_checkpointing_or_a_refusal_before_training(tmp
     start, expected = (truestep.finetune(out=tmp_path / str(steps), steps=steps, **settings).out for steps in (0, 1))
     held = 8 * sum(weight.numel() for weight in plain.weights(start).values())
 
-    monkeypatch.setattr(memory, "_capacity", lambda *_: held + 400_000)
+    monkeypatch.setattr(planning, "capacity", lambda *_: held + 400_000)
     run = truestep.finetune(out=tmp_path / "tight", steps=1, **settings).out
-    assert "Turning gradient checkpointing on, since the longest row has 62 tokens" in capsys.readouterr().err
+    assert "The longest row has 62 tokens, and runs with gradient checkpointing" in capsys.readouterr().err
     assert plain.update_error(*map(plain.weights, (start, run, expected))) < 1e-4
 
-    monkeypatch.setattr(memory, "_capacity", lambda *_: held + 100_000)
-    with pytest.raises(truestep.InputError, match=r"longest row has 62 tokens.*--lora-rank 16.*--max-length \d+"):
+    monkeypatch.setattr(planning, "capacity", lambda *_: held + 100_000)
+    with pytest.raises(truestep.InputError, match=r"longest row has 62 tokens.*--max-length \d+.*--lora-rank 16"):
         truestep.finetune(out=tmp_path / "small", steps=1, **settings)

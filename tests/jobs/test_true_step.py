@@ -64,7 +64,7 @@ def test_one_update_in_uneven_micro_batches(kind, no_packing, run, saved_model, 
     start = run(saved_model(kind), rows, steps=0, **settings)
     capsys.readouterr()
     ours = run(saved_model(kind), rows, steps=1, micro_batch_size=8, no_packing=no_packing, **settings)
-    assert ("Running padded" in capsys.readouterr().err) == (no_packing or kind in ("deberta-v2", "mpnet"))
+    assert ("Running padded" in capsys.readouterr().err) == no_packing
 
     model, tokenizer = stock(start)
     loss = task_loss(scores(model, tokenizer, rows, "classification"), rows, "classification")

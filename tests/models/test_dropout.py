@@ -47,7 +47,7 @@ def test_masks_differ_between_examples_choices_passes_steps_seeds_and_sites(monk
         drawn.append(dropout.drop(torch.ones_like(values), *rest) == 0)
         return dropout.drop(values, *rest)
 
-    monkeypatch.setattr("truestep.models.packed.runner.drop", record)
+    monkeypatch.setattr("truestep.models.keyed.drop", record)
     monkeypatch.setattr("truestep.models.packed.grouped.drop", record)
     model = tiny.model("roberta", hidden_dropout_prob=0.5, attention_probs_dropout_prob=0.5, num_hidden_layers=3)
     batch = [Example(0, (ids, ids), 0), Example(1, (ids,), 0)]

@@ -21,15 +21,28 @@ from truestep.models.packed.band import Pattern
 NEW_PACKED = """mistral gemma2 gemma3_text phi3 olmo2 granite smollm3 gpt_neox mixtral qwen3_moe gpt_oss gemma cohere2
 starcoder2 stablelm phi olmoe deepseek_v3 albert camembert"""
 PACKED = NEW_PACKED.split()
-PADDED = {
-    "mpnet": "attention interface",
-    "deberta-v2": "attention interface",
-    "lfm2": "see its neighbour",
-    "qwen3_next": "see its neighbour",
-    "doge": "a mask of its own",
-    "recurrent_gemma": "Running padded",
-}
-PARTICULAR = {"lfm2": {"full_attn_idxs": [1, 3]}, "recurrent_gemma": {"logits_soft_cap": 1.5}}
+OTHER_MIXERS = [
+    "qwen3_5_text",
+    "qwen3_next",
+    "nemotron_h",
+    "lfm2",
+    "mamba",
+    "mamba2",
+    "jamba",
+    "recurrent_gemma",
+    "deberta-v2",
+    "mpnet",
+    "bloom",
+    "doge",
+    "gpt_neo",
+    "zamba2",
+    "deepseek_v32",
+    "opt",
+    "qwen2_moe",
+    "gemma4",
+    "gemma3n_text",
+]
+PARTICULAR = {"recurrent_gemma": {"logits_soft_cap": 1.5}}
 
 
 @pytest.mark.sample(
@@ -45,16 +58,18 @@ PARTICULAR = {"lfm2": {"full_attn_idxs": [1, 3]}, "recurrent_gemma": {"logits_so
     "deberta-v2",
     "lfm2",
     "recurrent_gemma",
+    "qwen3_5_text",
+    "opt",
+    "gemma4",
 )
-@pytest.mark.parametrize("kind", [*PACKED, *PADDED])
+@pytest.mark.parametrize("kind", [*PACKED, *OTHER_MIXERS])
 def test_one_update_of_sequences_longer_than_the_window(kind):
     execution, error, notes = families.compare(families.model(kind, **PARTICULAR.get(kind, {})), families.rows())
-    assert (execution, error < 1e-4) == ("padded" if kind in PADDED else "packed", True), notes
-    assert PADDED.get(kind, "") in notes
+    assert (execution, error < 1e-4) == ("packed", True), notes
     assert "Taking the stock loss" not in notes
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gemma2", "albert"])
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "albert", "bloom", "mpnet"])
 def test_a_classifier_s_pooling_is_found(kind):
     model = families.model(kind, transformers.AutoModelForSequenceClassification)
     assert families.compare(model, families.rows(labels=lambda ids: ids[0] % 2))[:2] == (
@@ -73,13 +88,13 @@ def test_the_comparison_notices_an_ignored_window_that_is_longer_than_its_probe(
     monkeypatch.setattr(interface, "Pattern", lambda causal, window, softcap: Pattern(causal, None, softcap))
     window = {"sliding_window": 16} if kind == "mistral" else {"local_attention": 32}
     execution, error, _ = families.compare(families.model(kind, **window), families.rows())
-    assert (execution, error < 1e-4) == ("padded", True)
+    assert (execution, error < 1e-4) == ("packed", True)  # With the model's own masks.
 
 
-def test_an_attention_option_that_is_not_honoured_takes_the_padded_path(monkeypatch):
+def test_an_attention_option_that_is_not_honoured_is_left_to_the_stock_attention(monkeypatch):
     monkeypatch.setattr(interface, "_HONOURED", tuple(set(interface._HONOURED) - {"s_aux"}))
-    execution, _, notes = families.compare(families.model("gpt_oss"), families.rows())
-    assert (execution, "its attention takes s_aux" in notes) == ("padded", True)
+    monkeypatch.setattr(interface, "attend", None)
+    assert families.compare(families.model("gpt_oss"), families.rows())[:2] == ("packed", pytest.approx(0, abs=1e-4))
 
 
 def test_a_deep_model_is_compared_on_one_block_of_each_kind():
@@ -164,9 +179,17 @@ def test_dropout_does_not_depend_on_the_split(kind, changes, capsys):
     assert "cannot be keyed" not in capsys.readouterr().err
 
 
-def test_a_padded_model_says_when_its_dropout_is_no_module(capsys):
-    truestep.Trainer(tiny.model("bert"), families.rows(labels=lambda ids: 1), no_packing=True, device="cpu")
+@pytest.mark.parametrize("no_packing", [False, True])
+def test_randomness_that_has_no_key_is_pointed_out_and_recomputed_alike(no_packing, capsys):
+    def train(**settings):
+        model = families.model("mixtral", router_jitter_noise=0.3)
+        start = plain.snapshot(model)
+        truestep.Trainer(model, families.rows(), steps=1, no_packing=no_packing, **plain.SGD, **settings).train()
+        return start, plain.snapshot(model)
+
+    start, expected = train(device="cpu")
     assert "cannot be keyed" in capsys.readouterr().err
+    assert plain.update_error(start, train(device="cpu", offload="on")[1], expected) < 1e-5
 
 
 def with_a_tower(kind):
@@ -183,7 +206,7 @@ def with_a_tower(kind):
 
 
 @pytest.mark.sample("gemma3-packed")
-@pytest.mark.parametrize(("kind", "execution"), [("gemma3", "packed"), ("mistral3", "packed"), ("qwen3_5", "padded")])
+@pytest.mark.parametrize(("kind", "execution"), [("gemma3", "packed"), ("mistral3", "packed"), ("qwen3_5", "packed")])
 def test_a_model_with_a_tower_trains_its_text_part_and_is_saved_whole(kind, execution, tmp_path):
     model = with_a_tower(kind)
     model.save_pretrained(tmp_path / "base")

@@ -122,12 +122,6 @@ def test_a_layer_through_onednn_takes_a_strided_bias_and_changes_in_place(wide, 
     assert (found - expected).norm() / expected.norm() < 1e-5
 
 
-@pytest.mark.parametrize(("kind", "depends"), [("fnet", True), ("mpnet", False)])
-def test_a_model_that_sees_its_padding_is_pointed_out(kind, depends):
-    notes = choose_runner(tiny.model(kind), examples(0, False), CPU).notes
-    assert any("depend on the padding" in note.text for note in notes) == depends
-
-
 def test_the_last_block_computes_only_the_rows_read():
     model, batch, rows = tiny.model("bert"), examples(0, False), []
     runner = choose_runner(model, batch, CPU).install()

@@ -2,6 +2,8 @@
 
 from unittest import mock
 
+import families
+import plain
 import pytest
 from parallel.layouts import LAYOUTS, Outcome, check, distance, run_job
 
@@ -143,3 +145,20 @@ def test_unused_rows_and_shared_prefixes_through_a_resume(pool, inputs, tmp_path
     expected, start = Outcome.read(tmp_path / "plain"), inputs.alone("classifier:llama", epochs=0)
     outcome = check(Outcome.read(tmp_path / "run"), expected, start)
     assert distance(outcome.weights, expected.weights, start.weights) < tolerance
+
+
+@pytest.mark.sample("bloom-fsdp", "lfm2-1f1b")
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "1f1b", "deepspeed3"])
+@pytest.mark.parametrize("kind", ["doge", "bloom", "lfm2", "qwen3_5_text"])
+def test_other_mixers_and_tiles_take_the_stock_update_on_a_layout(pool, kind, layout):
+    tiles = {"offload": "on"} if layout in ("ddp", "fsdp") else {}
+    weights = pool.run(2, family_update, kind=kind, **LAYOUTS[layout], **tiles)[0]
+    model = families.model(kind)
+    assert plain.update_error(plain.snapshot(model), weights, families.stock_update(model, families.rows())[0]) < 1e-4
+
+
+def family_update(kind, **layout):
+    settings = plain.SGD | {"steps": 1, "micro_batch_size": 2, "device": "cpu"} | layout
+    trainer = truestep.Trainer(families.model(kind), families.rows(), **settings)
+    trainer.train()
+    return plain.snapshot(trainer.engine.whole_model())

@@ -136,6 +136,7 @@ def test_the_second_pass_makes_the_first_one_s_vectors_where_dropout_is_not_keye
 ):
     made, pool = [], Pooling.pool
     monkeypatch.setattr(Pooling, "pool", lambda *given: made.append(pool(*given)) or made[-1])
+    monkeypatch.setattr("truestep.models.keyed.KeyedDropout.wrappers", lambda _: iter(()))
     run(saved_model(), dropout=0.2, micro_batch_size=2, no_packing=True)
     assert "cannot be keyed" in capsys.readouterr().err
     assert [vectors.requires_grad for vectors in made[:8]] == [False] * 4 + [True] * 4

@@ -49,10 +49,8 @@ class ExampleLoss(BatchLoss[Sequence[Example]]):
         return self.runner.installed()
 
     def save_memory(self) -> str | None:
-        if savings := self.runner.plan.tighten():
-            return str(savings)
-        was_on, self.runner.recompute = self.runner.recompute or self.runner.plan.has_recomputed, True
-        return "gradient checkpointing" if self.runner.blocks and not was_on else None
+        savings = self.runner.plan.tighten() if self.runner.blocks else None
+        return None if savings is None else str(savings)
 
     @property
     def couples_examples(self) -> bool:

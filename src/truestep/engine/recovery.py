@@ -138,7 +138,7 @@ class Recovery:
         else:
             self._discard()
             raise OutOfMemory(
-                f"out of memory at step {batch.step + 1}, with one example at a time and gradient checkpointing. "
+                f"out of memory at step {batch.step + 1}, with one example at a time and every saving. "
                 "Try a shorter --max-length, LoRA, --quantize nf4 or --strategy fsdp."
             )
         warn(f"out of memory at step {batch.step + 1}; running it again {how}.")

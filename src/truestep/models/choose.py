@@ -78,6 +78,8 @@ def if_it_sees_padding(model: Any, samples: Sequence[Example]) -> list[Note]:
 
 def draws_own_masks(runner: Runner, samples: Sequence[Example]) -> bool:
     """Whether some of the model's randomness in training is not keyed, and so depends on the split."""
+    if not runner.draws_masks or isinstance(runner, PictureRunner):
+        return False
     with abridged(runner.model, runner.device):
         return _is_random(runner, probe_from(samples))
 

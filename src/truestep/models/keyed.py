@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from truestep.core.devices import upload
 from truestep.core.patching import Wrapper, assigned
 from truestep.models.call import Call, current
-from truestep.models.dropout import Site, attention_columns, drop, rates
+from truestep.models.dropout import Site, attention_columns, drop, rate_names
 from truestep.models.packed.pack import Pack
 
 
@@ -23,12 +23,9 @@ class KeyedDropout:
     def __init__(
         self, model: nn.Module, blocks: Sequence[nn.Module], sites: Mapping[nn.Module, Site], seed: int
     ) -> None:
-        self._modules = {module: site for module, site in sites.items() if isinstance(module, nn.Dropout)}
-        # A function's call is known by the attention, the block or the model around it, and by its turn there.
-        self._scopes = {module: site for module, site in sites.items() if module not in self._modules}
-        self._scopes |= {one: Site(seed, name, "block") for name, one in model.named_modules() if one in blocks}
-        self._scopes[model] = Site(seed, "", "model")
-        self._calling: set[str] = set()  # The scopes that were seen to call one.
+        self._model, self._seed, self._sites = model, seed, dict(sites)
+        self._in_block = {module: f".{name}" for block in blocks for name, module in block.named_modules()}
+        self._calling: set[str] = set()  # The kinds of module that were seen to call one.
         self._axes: dict[tuple[str, int], str | None] = {}  # By a site's name in its block, and its use.
         self._is_learning = False
 
@@ -37,10 +34,15 @@ class KeyedDropout:
         return assigned(self, "_is_learning", True)
 
     def wrappers(self) -> Iterator[tuple[nn.Module, Wrapper]]:
-        yield from ((module, partial(self._of_module, module, site)) for module, site in self._modules.items())
-        for scope, site in self._scopes.items():
-            if self._is_learning or site.name_in_block in self._calling:
-                yield scope, partial(self._in_scope, scope, site, rates(scope))
+        for name, module in self._model.named_modules():
+            if isinstance(module, nn.Dropout):
+                yield module, partial(self._of_module, module, self._sites[module])
+                continue
+            # A function's call is known by the module that makes it, and by its turn there.
+            kind = self._sites[module].name_in_block if module in self._sites else self._in_block.get(module, name)
+            if self._is_learning or kind in self._calling:
+                site = self._sites.get(module) or Site(self._seed, name, kind)
+                yield module, partial(self._in_scope, module, site, rate_names(module))
 
     def _of_module(self, module: nn.Dropout, site: Site, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
         if (call := current.call) is None:
@@ -48,9 +50,10 @@ class KeyedDropout:
         return self._drop(call, site, values, module.p) if module.training and module.p else values
 
     def _in_scope(
-        self, scope: nn.Module, site: Site, own: list[tuple[Any, str]], stock: Any, /, *args: Any, **kwargs: Any
+        self, scope: nn.Module, site: Site, names: list[str], stock: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if current.call is None or not (scope.training and any(getattr(module, name) for module, name in own)):
+        is_off = names and not any(getattr(scope, name) for name in names)
+        if current.call is None or not scope.training or is_off:
             return stock(*args, **kwargs)
         with _Functions(partial(self._of_function, site)):
             return stock(*args, **kwargs)

@@ -1,8 +1,8 @@
 """The ways to hold fewer activations, and which of them a micro-batch takes. None changes the update."""
 
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 
 class Savings(NamedTuple):
@@ -21,16 +21,17 @@ class Savings(NamedTuple):
 class MemoryPlan:
     """Each micro-batch takes the cheapest savings that it fits with, so a short row never pays for a long one."""
 
-    limits: dict[Savings, float] = field(default_factory=lambda: {Savings(): math.inf})  # In tokens, cheapest first.
+    limits: dict[Savings, float]  # In tokens, cheapest first.
     _latest: int = 0
+
+    @classmethod
+    def unlimited(cls, *, recompute: bool) -> Self:
+        """Plan for a device of unknown size, where only a lack of memory turns gradient checkpointing on."""
+        return cls({Savings(recompute): math.inf, Savings(recompute=True): math.inf})
 
     @property
     def longest(self) -> float:
         return max(self.limits.values())
-
-    @property
-    def has_recomputed(self) -> bool:
-        return self.savings(self._latest).recompute
 
     def savings(self, tokens: int) -> Savings:
         self._latest = tokens

@@ -55,7 +55,7 @@ class WrappedModel(ABC):
         self.padding: int | None = getattr(model.config.get_text_config(), "pad_token_id", None)
         self.block_size = BlockSize.of(self.blocks, model.config.get_text_config())
         self.room = Room(sum(weight.nbytes for weight in model.parameters()))  # A run puts in what training holds.
-        self.plan = MemoryPlan()  # And what long micro-batches need to fit beside that.
+        self.plan = MemoryPlan.unlimited(recompute=self.recompute)  # And what long rows need to fit beside that.
         self.logit_transform = LogitTransform.of(model.config.get_text_config())
         self.temperature = 1.0
         in_block = {module: name for block in self.blocks for name, module in block.named_modules()}

@@ -66,7 +66,8 @@ class PlannedEngine(Engine):
             others = "" if len(plan.limits) == 1 else " Shorter ones take only what they need."
             say(f"The longest row has {longest:,} tokens, and runs with {savings}.{others}")
         if runner.calls_once:  # The processes have to run each layer equally often, whatever their rows.
-            runner.recompute, runner.plan = runner.recompute or savings.recompute, MemoryPlan()
+            runner.recompute |= savings.recompute
+            runner.plan = MemoryPlan.unlimited(recompute=runner.recompute)
 
     @property
     def _longest(self) -> int:

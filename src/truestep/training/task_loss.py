@@ -114,7 +114,7 @@ def _on_dropout(runner: Runner, samples: Sequence[Example], settings: TaskRunSet
         if settings.method == "rdrop" and not has_dropout(runner.model):
             same = "R-Drop's two passes are the same and its term is 0"
             yield Note(f"the model's dropout is 0, so {same}. Set --dropout.", "warning")
-        if runner.draws_masks and draws_own_masks(runner, samples):
+        if draws_own_masks(runner, samples):
             yield Note("Some of this model's randomness cannot be keyed, so it depends on how a batch is split.")
 
 
