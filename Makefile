@@ -48,6 +48,7 @@ bench: $(VENV)/.bench
 
 bench-modelled: $(VENV)/.bench
 	$(BIN)/python benchmarks/gpu.py --modelled
+	$(BIN)/python benchmarks/long_rows.py
 
 test-gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no CUDA device')"

@@ -56,11 +56,11 @@ def test_a_short_row_does_not_pay_for_a_long_one(tiled, tmp_path, monkeypatch, c
     settings = plain.SGD | {"model": model, "train": rows, "holdout": 0, "micro_batch_size": 1}
     start, expected = (truestep.finetune(out=tmp_path / str(steps), steps=steps, **settings).out for steps in (0, 1))
     held = 8 * sum(weight.numel() for weight in plain.weights(start).values())
-    monkeypatch.setattr(planning, "capacity", lambda *_: held + 400_000)
+    monkeypatch.setattr(planning, "capacity", lambda *_: held + 370_000)
     tiled.clear()
     monkeypatch.setattr(tiles, "_TOKENS_ELSEWHERE", 16)
     run = truestep.finetune(out=tmp_path / "tight", steps=1, **settings).out
-    assert "runs with gradient checkpointing and tiles. Shorter ones" in capsys.readouterr().err
+    assert "has 55 tokens, and runs with tiles. Shorter ones" in capsys.readouterr().err
     assert min(tiled) > 10 and plain.update_error(*map(plain.weights, (start, run, expected))) < 1e-5
 
 

@@ -50,21 +50,21 @@ class PlannedEngine(Engine):
         """Tell the runner what training holds and which savings its rows need, or refuse one that is too long."""
         if not isinstance(self.spec.loss, ExampleLoss):
             return
-        runner, longest = self.spec.loss.runner, self._longest
-        runner.room = Room(
-            self._fit.held, self._fit.itemsize, self.strategy.lockstep or not self.spec.settings.lora_rank
-        )
+        runner, longest, fit = self.spec.loss.runner, self._longest, self._fit
+        runner.room = Room(fit.held, fit.itemsize, self.strategy.lockstep or not self.spec.settings.lora_rank)
         # Weights that do not fit have had their own warning, and a CPU may still page them.
-        if self._fit.free <= 0 and self.settings.offload != "on":
+        if fit.free <= 0 and self.settings.offload != "on":
             return
-        runner.plan = plan = self._fit.plan()
+        runner.plan = plan = fit.plan()
         if longest > plan.longest:
             raise self._too_long(plan)
         if self.strategy.holds_host_state:
-            say(f"Keeping the blocks' fp32 weights and optimizer state in host memory: {byte_size(self._fit.hosted)}.")
-        if any(savings := plan.savings(longest)):
-            others = "" if len(plan.limits) == 1 else " Shorter ones take only what they need."
-            say(f"The longest row has {longest:,} tokens, and runs with {savings}.{others}")
+            say(f"Keeping the blocks' fp32 weights and optimizer state in host memory: {byte_size(fit.hosted)}.")
+        savings = plan.savings(longest)
+        if self.settings.offload == "on":
+            say(f"Running with {savings}, as --offload asks.")
+        elif savings != Savings(runner.recompute):
+            say(f"The longest row has {longest:,} tokens, and runs with {savings}. Shorter ones take what they need.")
         if runner.calls_once:  # The processes have to run each layer equally often, whatever their rows.
             runner.recompute |= savings.recompute
             runner.plan = MemoryPlan.unlimited(recompute=runner.recompute)
@@ -79,23 +79,27 @@ class PlannedEngine(Engine):
         if not isinstance(spec.loss, ExampleLoss):
             return ()
         self._fit = resident = _Fit(self, spec.loss.runner, ())
-        if spec.in_place or not may_host_weights(settings, self.world.size, self.device):
+        if spec.in_place or self.world.size > 1 or self.device.type != "cuda":
             return ()
-        places = castable(spec.loss.runner, self.precision.dtype)
-        matrices = list(dict.fromkeys(weight for *_, weight in places if weight.requires_grad and weight.ndim > 1))
-        hosting, longest = _Fit(self, spec.loss.runner, matrices), max(1, self._longest)
-        if settings.offload == "on" or resident.plan().longest < min(longest, hosting.plan().longest):
-            self._fit = hosting
+        longest = max(1, self._longest)
+        if may_host_weights(settings, 1, self.device):
+            places = castable(spec.loss.runner, self.precision.dtype)
+            matrices = dict.fromkeys(weight for *_, weight in places if weight.requires_grad and weight.ndim > 1)
+            hosting = _Fit(self, spec.loss.runner, list(matrices))
+            if settings.offload == "on" or resident.plan().longest < min(longest, hosting.plan().longest):
+                self._fit = hosting
         if longest > (plan := self._fit.plan()).longest:  # Now, since the weights alone may not fit.
             raise self._too_long(plan)
         return self._fit.weights
 
     def _too_long(self, plan: MemoryPlan) -> InputError:
         settings, most = self.spec.settings, int(plan.longest)
-        ways = ["--offload auto"] * (settings.offload == "off" and self.device.type == "cuda")
-        ways += ["--lora-rank 16"] * (not settings.lora_rank) + ["--quantize nf4"] * (
-            not getattr(settings, "quantize", 1)
-        )
+        helps = {
+            "--offload auto": settings.offload == "off" and self.device.type == "cuda",
+            "--lora-rank 16": not settings.lora_rank,
+            "--quantize nf4": getattr(settings, "quantize", "no such flag") is None,
+        }
+        ways = [flag for flag, would in helps.items() if would]
         room = f"make room with {' or '.join(ways) or '--strategy fsdp on more devices'}"
         if most < 1:
             return InputError(f"the weights and the optimizer's state leave no room for any row. To train, {room}.")
@@ -142,11 +146,11 @@ class _Fit:
             yield from (Savings(True, tiles, count) for count in dict.fromkeys(counts))
 
     def _most_tokens(self, savings: Savings) -> float:
-        block, free = self.runner.block_size, self.free
-        each = block.kept_bytes(self.depth, self.itemsize, recompute=savings.recompute)
-        if savings.tiles:
-            free -= 1.5 * block.activations * self.itemsize * tile_tokens(self.engine.device)
-            each = self.in_tiles.kept_bytes(self.depth, self.itemsize, recompute=savings.recompute)
-        moved = 4 * block.width * savings.offloaded
-        on_device = max(0, free) * self.engine.settings.tensor_parallel / (each - moved)
+        block, parts = self.runner.block_size, self.engine.settings.tensor_parallel
+        moved, free = 4 * block.width * savings.offloaded, max(0, self.free) * parts
+        kept = self.in_tiles if savings.tiles else block
+        each = kept.kept_bytes(self.depth, self.itemsize, recompute=savings.recompute) - moved
+        # A tile's activations and their gradients come on top. It has half of the tokens, up to its limit.
+        in_tile, tile = 1.5 * block.activations * self.itemsize * savings.tiles, tile_tokens(self.engine.device)
+        on_device = max(free / (each + in_tile / 2), (free - in_tile * tile) / each)
         return min(on_device, self.free_on_host / moved) if moved else on_device

@@ -16,11 +16,12 @@ _FILL = {"cpu": 0.8}
 _FILL_ELSEWHERE = 0.4
 
 
-def like_lengths(lengths: Integers, device: torch.device) -> list[Integers]:
+def like_lengths(lengths: Integers, device: torch.device, most_fill: float = 1) -> list[Integers]:
     """Return each group's sequences, the longest first. The groups' number grows with the logarithm of the longest."""
     groups, left = [], np.argsort(-lengths, kind="stable")
+    fill = min(most_fill, _FILL.get(device.type, _FILL_ELSEWHERE))
     while len(left):
-        joins = lengths[left] >= _FILL.get(device.type, _FILL_ELSEWHERE) * lengths[left[0]]
+        joins = lengths[left] >= fill * lengths[left[0]]
         groups.append(left[joins])
         left = left[~joins]
     return groups

@@ -28,6 +28,7 @@ _LEAST_FILL = 0.5  # The masks grow with the padded batch, so that stays in prop
 
 class RegroupedRunner(PackedRunner):
     memory_margin = Runner.memory_margin
+    most_fill = 0.6  # Such a mixer may work on its positions again for each group, as DeBERTa's does.
 
     def cost(self, tokens: int, sequences: int, longest: int) -> int:
         return max(tokens, int(_LEAST_FILL * sequences * longest))

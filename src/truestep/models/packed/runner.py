@@ -49,6 +49,7 @@ class PackedRunner(Runner):
     name = "packed"
     memory_margin = 1.75
     draws_masks = False
+    most_fill = 1.0  # Lower, it gives the mixers fewer groups with more padding.
 
     def __init__(
         self,
@@ -144,7 +145,7 @@ class PackedRunner(Runner):
 
     def _groups(self, layout: Layout, shared: tuple[Integers, ...] | None) -> Groups:
         everyone: Integers = np.arange(len(layout.lengths))
-        members = [everyone] if self.calls_once else like_lengths(layout.lengths, self.device)
+        members = [everyone] if self.calls_once else like_lengths(layout.lengths, self.device, self.most_fill)
         return Groups.of(layout, members, self.device, shared)
 
     def call_model(self, inputs: Pack) -> Any:
