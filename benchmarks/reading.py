@@ -1,81 +1,79 @@
-"""Time and peak memory of reading and tokenising a CSV file, at several sizes, each in a fresh process.
+"""Time and peak memory up to `finetune`'s first update, on files of made-up chats, and the same for a resume.
 
-    python benchmarks/reading.py [--rows 100000 1000000] [--model google/bert_uncased_L-2_H-128_A-2]
-
-Memory is the rise of the process's peak over what it held once the tokenizer was loaded.
+docs/performance.md has the method. It runs on Linux, and a million chats need 6 GB of disk.
 """
 
 import argparse
-import csv
-import multiprocessing
-import random
-import resource
+import json
+import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
+from workloads import SMOL, data_folder
 
-WORDS = (
-    "my the a was is not still never again, card parcel invoice refund order account courier payment late lost broken "
-    'charged twice arrived please help when where why money back today yesterday "urgent" café unrecognisable'
-)
-
-
-def write_table(path: Path, rows: int) -> None:
-    """Texts of 5 to 35 words in 20 classes. Some need quoting."""
-    draw, words = random.Random(0), WORDS.split()
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(["id", "text", "label"])
-        for row in range(rows):
-            writer.writerow([row, " ".join(draw.choices(words, k=draw.randint(5, 35))), f"class {draw.randrange(20)}"])
+SMALL = 1000
+COLUMNS = ("chats", "file, MB", "run", "seconds", "chats a second", "peak MB", "above a small file's")
 
 
-def measure(path: Path, model: str) -> dict[str, float]:
-    from transformers import AutoTokenizer
-
-    from truestep.data.settings import DataSettings
-    from truestep.data.splits import load_splits
-    from truestep.tasks.table import readers, task_for
-
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    before = psutil.Process().memory_info().rss
-    start = time.perf_counter()
-    splits = load_splits(DataSettings(train=path), readers(), seed=0)
-    read = time.perf_counter()
-    schema = replace(splits.schema, max_length=128)
-    stores = [
-        task_for(schema, tokenizer).encoder(records).examples for records in (splits.train, *splits.evals.values())
-    ]
-    end = time.perf_counter()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {
-        "rows": sum(map(len, stores)),
-        "file (MB)": path.stat().st_size / 1e6,
-        "reading (s)": read - start,
-        "tokenising (s)": end - read,
-        "peak memory (MB)": (peak - before) / 1e6,
-    }
+def write_chats(path, count):
+    """Questions of 20 to 80 words and answers of 60 to 190, drawn from WikiText-2."""
+    words = np.array(data_folder().joinpath("wikitext2", "wiki.valid.raw").read_text("utf-8").split(), dtype=object)
+    rng, sizes = np.random.default_rng(0), {"user": (20, 80), "assistant": (60, 190)}
+    with path.open("w", encoding="utf-8") as file:
+        for _ in range(count):
+            texts = {role: " ".join(rng.choice(words, rng.integers(*size))) for role, size in sizes.items()}
+            print(json.dumps({"messages": [{"role": role, "content": texts[role]} for role in texts]}), file=file)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def save_model(folder):
+    """A model so small that all time and memory go to the data."""
+    import transformers
+
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(49152, **shape)).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+
+
+def until_an_update(arguments, cache):
+    """Run the command, and return its seconds and its peak: its own, plus what its workers do not share with it."""
+    started, peak = time.perf_counter(), 0
+    command = [sys.executable, "-m", "truestep", "finetune", *map(str, arguments)]
+    with tempfile.TemporaryFile() as log:
+        process = psutil.Popen(command, stderr=log, stdout=log, env=os.environ | {"TRUESTEP_CACHE": str(cache)})
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                workers = sum(child.memory_full_info().uss for child in process.children())
+                peak = max(peak, process.memory_info().rss + workers)
+            time.sleep(0.25)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(log.read().decode())
+    return time.perf_counter() - started, peak / 1e6
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2", help="whose tokenizer to use")
-    arguments = parser.parse_args()
-    results = []
-    with tempfile.TemporaryDirectory() as folder:
-        for rows in arguments.rows:
-            write_table(path := Path(folder) / "rows.csv", rows)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                results.append(process.submit(measure, path, arguments.model).result())
-    print("| " + " | ".join(results[0]) + " |\n" + "|---:" * len(results[0]) + "|")
-    for result in results:
-        print("| " + " | ".join(f"{value:,.{0 if key == 'rows' else 1}f}" for key, value in result.items()) + " |")
+    options, base = parser.parse_args(), None
+    print("|", " | ".join(COLUMNS), "|\n|--:|--:|---|" + "--:|" * 4)
+    with tempfile.TemporaryDirectory() as scratch:
+        save_model(model := Path(scratch, "model"))
+        for count in (SMALL, *options.rows):
+            write_chats(path := Path(scratch, "chats.jsonl"), count)
+            out = ["--out", Path(scratch, f"run-{count}")]
+            # The starting model is scored before the first update, so the hold-out has the same size for all.
+            first = ["--model", model, "--train", path, "--holdout", 100 / count, "--batch-size", 8, "--stop-after", 1]
+            runs = {"first": first} | ({} if count == SMALL else {"resumed": ["--resume", "--stop-after", 2]})
+            for name, arguments in runs.items():
+                seconds, peak = until_an_update([*arguments, *out], Path(scratch, "cache"))
+                base = base or peak
+                figures = f"{seconds:,.0f} | {count / seconds:,.0f} | {peak:,.0f} | {peak - base:,.0f}"
+                print(f"| {count:,} | {path.stat().st_size / 1e6:,.0f} | {name} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

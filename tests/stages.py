@@ -1,7 +1,10 @@
 """The stages before training, for tests that call them one at a time with the tasks that truestep has."""
 
+from itertools import compress
+
 from truestep.core.messages import show
 from truestep.data import splits
+from truestep.data.holdout import held_rows
 from truestep.readers import reading
 from truestep.tasks.table import readers, task_for
 
@@ -31,3 +34,8 @@ def encode(records, schema, tokenizer, name=None):
 
 def unplaced(records):
     return [record._replace(place=None) for record in records]
+
+
+def hold_out(records, *more):
+    held = held_rows(records, *more)
+    return list(compress(records, ~held)), list(compress(records, held))

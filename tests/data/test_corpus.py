@@ -9,10 +9,11 @@ import pytest
 import tiny
 import tiny_text
 
+from truestep.core.cache import build_once
 from truestep.core.errors import InputError
 from truestep.core.examples import Schema
 from truestep.data.corpus import cache as corpus_cache
-from truestep.data.corpus.cache import build_once, encode_in_pieces
+from truestep.data.corpus.cache import encode_in_pieces
 from truestep.data.corpus.documents import Document, Documents
 from truestep.data.corpus.sequences import load_corpus, read_corpus
 from truestep.data.corpus.settings import CorpusSettings

@@ -7,11 +7,10 @@ import sys
 from collections import Counter
 
 import pytest
-from stages import load_splits, unplaced
+from stages import hold_out, load_splits, unplaced
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
-from truestep.data.holdout import hold_out
 from truestep.data.settings import DataSettings
 from truestep.tasks.table import TaskColumns
 
@@ -59,7 +58,7 @@ def test_held_out_scores_span_the_range():
 def test_the_holdout_depends_on_the_seed_and_not_on_the_process():
     code = (
         "from truestep.data.holdout import *; records = [Record((str(at % 70),), 0.0) for at in range(100)]\n"
-        "for seed in 0, 1: print(hold_out(records, 0.2, seed, lambda record: ())[1])"
+        "for seed in 0, 1: print(held_rows(records, 0.2, seed, lambda record: ()).tolist())"
     )
     first, second = (
         subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": salt})

@@ -4,11 +4,13 @@ import families
 import plain
 import pytest
 import tiny
+import tiny_pairs
 import torch
 import transformers
 
 import truestep
-from truestep.models import offload, tiles
+from truestep.models import offload
+from truestep.models.packed import tiles
 from truestep.training import planning
 
 CAUSAL = transformers.AutoModelForCausalLM
@@ -83,6 +85,7 @@ def finetune(model, out, **settings):
         ("bert", {"clip": "norm", "clip_limit": 0.1, "micro_batch_size": 5}),
         ("llama", {"lora_rank": 2}),
         ("llama", {"optimizer": "adamw", "lr": 1e-3, "adam_eps": 1e-3}),
+        ("llama", {"optimizer": "muon", "lr": 1e-3, "adam_eps": 1e-3}),
         ("mpnet", {"no_packing": True}),
     ],
 )
@@ -143,3 +146,19 @@ def test_a_row_that_fits_only_with_host_memory_runs_with_no_flag(simulated, tmp_
     monkeypatch.setattr(psutil, "virtual_memory", lambda: host)
     with pytest.raises(truestep.InputError, match=r"has 15,0\d+ tokens, and 1?\d,\d+ fit.*--max-length \d+"):
         truestep.finetune(out=tmp_path / "host", **settings)
+
+
+def test_a_hook_on_a_gradient_runs_once():
+    model, calls = families.model("llama"), []
+    model.model.layers[0].mlp.up_proj.weight.register_hook(calls.append)
+    truestep.Trainer(model, families.rows(), steps=1, offload="on", device="cpu").train()
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_an_encoder_decoder_is_recomputed_with_its_masks(kind, tmp_path):
+    rows = [{"source": "red blue " * count, "target": "green " * count} for count in (1, 2, 3)]
+    settings = plain.SGD | {"model": tiny_pairs.save(tmp_path / "model", kind), "train": rows, "holdout": 0}
+    runs = {"start": {"steps": 0}, "on": {"steps": 1, "offload": "on"}, "off": {"steps": 1}}
+    outs = (truestep.finetune(out=tmp_path / name, dropout=0.1, **settings, **more).out for name, more in runs.items())
+    assert plain.update_error(*map(plain.weights, outs)) < 1e-5

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from truestep.api.collate import choose_collate
 from truestep.api.evaluator import TensorEvaluator
 from truestep.api.stock import Unpadding, shifts_labels, stock_task, unpadded
+from truestep.api.stream import Streamed, head_of, is_stream
 from truestep.api.supervised import Supervised
 from truestep.core.callbacks import Callback
 from truestep.core.errors import InputError
@@ -83,6 +84,8 @@ class Trainer:
         if options.out is not None and train_dataset is not None:
             world.on_main(lambda: RunFolder(options.out or "").admit(options))
 
+        # What the task is told from, and the data is known by.
+        self._rows = head_of(train_dataset, options) if is_stream(train_dataset) else train_dataset
         supervised = Supervised(model)
         own_collate = collate_fn or getattr(train_dataset, "collate_fn", None)
         self._collate = collate = choose_collate(model, own_collate, tokenizer, options.max_length)
@@ -103,14 +106,14 @@ class Trainer:
         details = {"job": "trainer", "execution": example_loss.runner.name if example_loss else "as written"}
         spec = RunSpec(
             model,
-            _Batches(train_dataset, self._collate, options, self._task),
+            (Streamed if is_stream(train_dataset) else _Batches)(train_dataset, self._collate, options, self._task),
             example_loss or tensor_loss,
             lambda dataset, _: Evaluation(self.evaluate(dataset)),  # A subclass may add metrics there.
             options,
             Resuming(self._contents(has_own_optimizer=optimizer is not None), migration=migration),
             Products(tokenizer, lora, details=details),
             self._task,
-            train_dataset,
+            range((options.steps or 0) * options.batch_size) if is_stream(train_dataset) else train_dataset,
             self.eval_datasets,
             test_dataset,
             optimizer=optimizer,
@@ -166,7 +169,7 @@ class Trainer:
             of_model["model's shapes"] = shapes_checksum(self.model)
 
         def contents(engine: Engine) -> dict[str, str]:
-            sets = {"training": self.train_dataset, **self.eval_datasets}
+            sets = {"training": self._rows, **self.eval_datasets}
             of_optimizer = {"optimizer's settings": optimizer_checksum(engine.optimizer)} if has_own_optimizer else {}
             return {f"{name} data": fingerprint(dataset) for name, dataset in sets.items()} | of_model | of_optimizer
 
@@ -174,9 +177,9 @@ class Trainer:
 
     def _stock_loss(self, supervised: Supervised) -> tuple[Task, ExampleLoss, Lora | None, list[Note]] | None:
         """Build our own loss for a stock Hugging Face model, if its loss is that of one of our tasks."""
-        if self.train_dataset is None or not hasattr(self.model, "config") or not len(self.train_dataset):
+        if self._rows is None or not hasattr(self.model, "config") or not len(self._rows):
             return None
-        fetch, rows = Fetch(self.train_dataset, self._collate, self.settings.seed), range(len(self.train_dataset))
+        fetch, rows = Fetch(self._rows, self._collate, self.settings.seed), range(len(self._rows))
         if (task := stock_task(self.model, self.tokenizer, fetch[0, rows[:3]], supervised)) is None:
             return None
 

@@ -4,9 +4,14 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, NamedTuple, TextIO
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple, TextIO, TypeVar
 
 from truestep.core.errors import InputError
+
+Item = TypeVar("Item")
+_MANY = 50_000
+_SAID: ContextVar[list[str] | None] = ContextVar("said", default=None)
 
 
 class Outlet:
@@ -43,7 +48,33 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", os.environ.get("HOROVOD_RANK", "0")) == "0"
 
 
+@contextmanager
+def recorded() -> Iterator[list[str]]:
+    """Collect what is said, for a run that skips this work to say again."""
+    token = _SAID.set(said := list[str]())
+    try:
+        yield said
+    finally:
+        _SAID.reset(token)
+
+
+def with_progress(items: Iterable[Item], what: str, total: int) -> Iterator[Item]:
+    """Show a bar on a terminal while there are many items to go through, and elsewhere a line."""
+    if total < _MANY or not is_main_process() or sys.stderr is None:
+        yield from items
+    elif sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import track
+
+        yield from track(items, what, total, console=Console(stderr=True), transient=True)
+    else:
+        print(f"{what} {plural(total, 'row')}.", file=Outlet(sys.stderr), flush=True)
+        yield from items
+
+
 def say(text: str) -> None:
+    if (said := _SAID.get()) is not None:
+        said.append(text)
     if is_main_process() and sys.stderr is not None:
         print(text, file=Outlet(sys.stderr), flush=True)
 

@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from truestep.core.errors import InputError
 from truestep.core.examples import Integers, Record
 from truestep.core.messages import Note, plural
+from truestep.core.spool import Mapped
 from truestep.data.near_copies import near_copies
 from truestep.readers.formats.cells import quote
 
@@ -28,6 +29,7 @@ def related(
     records: Sequence[Record],
     classes: Classes,
     identifiers: Mapping[str, Sequence[str]],
+    same: Integers | None = None,
     *,
     is_asked: bool = False,
     fewest: int = 2,
@@ -35,9 +37,10 @@ def related(
     """Group copies, rows that share an identifier, and near-copies.
 
     `identifiers` has each row's cell in some columns. One that would leave fewer than `fewest` groups, or most classes
-    in a single group each, is passed over, or refused if it `is_asked` for.
+    in a single group each, is passed over, or refused if it `is_asked` for. `same` are the `copies`, if known.
     """
-    groups, rows, notes = copies(records), len(records), []
+    same = copies(records) if same is None else same
+    groups, rows, notes = same, len(records), []
     largest = rows if is_asked else int(_LARGEST_SHARE * rows)
     for column, cells in sorted(identifiers.items(), key=lambda item: -len(set(item[1]))):
         links = _sharing(cells, largest)
@@ -57,7 +60,7 @@ def related(
         if is_asked:
             raise InputError(f"--group {quote(column)} cannot be used: {reason}. Name another column, or none.")
         notes.append(Note(f"Rows are not grouped by {quote(column)}: {reason}."))
-    merged = _sparing_classes(groups, _alike(records), records, classes)[0]
+    merged = _sparing_classes(groups, _alike(records, same), records, classes)[0]
     is_chained = np.bincount(merged).max() > max(2, _LARGEST_SHARE * rows, np.bincount(groups).max())
     if np.array_equal(merged, groups) or is_chained or len(np.unique(merged)) < fewest:
         return groups, notes
@@ -95,10 +98,10 @@ def _sharing(cells: Sequence[str], largest: int) -> Integers:
     return np.where(np.bincount(links)[links] > largest, np.arange(len(links)), links)
 
 
-def _alike(records: Sequence[Record]) -> Integers:
-    distinct, places = np.unique(copies(records), return_inverse=True)
+def _alike(records: Sequence[Record], same: Integers) -> Integers:
+    distinct, places = np.unique(same, return_inverse=True)
     largest = min(max(_TEMPLATE_ROWS, _TEMPLATE_SHARE * len(distinct)), max(2, _LARGEST_SHARE * len(distinct)))
-    return distinct[near_copies([_text(records[row]) for row in distinct], int(largest))][places]
+    return distinct[near_copies(Mapped(lambda row: _text(records[row]), distinct), int(largest))][places]
 
 
 def _merged(groups: Integers, links: Integers) -> Integers:
@@ -112,6 +115,8 @@ def _sparing_classes(
 ) -> tuple[Integers, int]:
     """Merge the linked groups, except for the rows of a class that would lie in one. Also count those rows."""
     merged, spared = _merged(groups, links), np.zeros(len(records), dtype=bool)
+    if np.array_equal(merged, groups):
+        return merged, 0
     for rows in rows_by_class(records, classes).values():
         spared[rows] |= np.ptp(merged[rows]) == 0 < np.ptp(groups[rows])
     if not spared.any():

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import compress, groupby
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,30 +26,37 @@ class Past(NamedTuple):
     held: NDArray[np.bool_]
 
 
-def hold_out(
+def held_rows(
     records: Sequence[Record],
     share: float | None,
     seed: int,
     classes: Classes,
     groups: Integers | None = None,
     past: Past | None = None,
-) -> tuple[list[Record], list[Record]]:
-    """Split into training and held-out rows, each in its original order.
+    sources: Integers | None = None,
+) -> NDArray[np.bool_]:
+    """Tell which rows are held out. With each row's place among the `sources` of a mixture, each gives its own share.
 
     A group stays on one side; unless they are given, rows with the same text form one. The groups are shuffled, sorted
     by target and then taken at even intervals, which stratifies classes and scores alike. The last group of a class is
     never taken, and nor is one with a row that the model has trained on. Rows that were held out before make up for
     those, so that no more than the share of new rows goes untrained.
     """
-    wanted = min(DEFAULT_SHARE * len(records), DEFAULT_MOST) if share is None else share * len(records)
-    wanted = min(max(1, round(wanted)), len(records) - 1)
+    sources = np.zeros(len(records), dtype=np.int8) if sources is None else sources
+    counts = np.bincount(sources)
+    wanted = np.minimum(DEFAULT_SHARE * counts, DEFAULT_MOST / len(counts)) if share is None else share * counts
+    wanted = np.minimum(np.maximum(1, wanted.round()), counts - 1)
     leaders = copies(records) if groups is None else groups
     members = np.argsort(leaders, kind="stable")
     sizes = np.bincount(leaders, minlength=len(records))
     ends = np.cumsum(sizes)
-    quotas = _quotas(leaders, sizes, wanted, past)
+    quotas = _quotas(leaders, sizes, sizes * wanted[sources] / counts[sources], past)
 
-    left = Counter(index for record in records for index in classes(record))
+    left, numbers, targets = Counter[int](), dict[Any, int](), np.empty(len(records), dtype=np.int64)
+    for row, record in enumerate(records):
+        left.update(classes(record))
+        targets[row] = numbers.setdefault(record.target, len(numbers))
+    ranks = np.argsort([numbers[target] for target in sorted(numbers)])[targets]
     held = np.zeros(len(records), dtype=bool)
     staying = len(records)
 
@@ -65,28 +72,30 @@ def hold_out(
         return True
 
     random = generator(seed, "holdout")
-    shuffled = [leader for leader in random.permutation(np.unique(leaders)).tolist() if quotas[leader]]
-    order = sorted(shuffled, key=lambda row: records[row].target)
+    shuffled = random.permutation(np.unique(leaders))
+    shuffled = shuffled[quotas[shuffled] != 0]
+    order = shuffled[np.lexsort((ranks[shuffled], sources[shuffled]))]
     due = random.uniform(-0.5, 0.5)
-    for leader, size, quota in zip(order, sizes[order].tolist(), quotas[order].tolist(), strict=True):
+    for leader, size, quota in zip(order, sizes[order], quotas[order], strict=True):
         due += quota
         if due >= size / 2 or quota == size:
             take(leader)
             due -= size  # Even if the group had to stay, or the next class would pay for a run of one-row classes.
-    if groups is not None:  # The intervals may step over a class whose rows lie in a few large groups.
-        shares, ranks = (quotas / np.maximum(sizes, 1))[leaders], {leader: at for at, leader in enumerate(shuffled)}
+    if groups is not None and left:  # The intervals may step over a class whose rows lie in a few large groups.
+        shares, turns = (quotas / np.maximum(sizes, 1))[leaders], np.full(len(records), -1)
+        turns[shuffled] = np.arange(len(shuffled))
         for rows in rows_by_class(records, classes).values():
             if not held[rows].any() and round(shares[rows].sum(), 6) >= 1:
-                own = ranks.keys() & set(leaders[rows].tolist())
-                any(take(leader) for leader in sorted(own, key=lambda leader: (sizes[leader], ranks[leader])))
+                own = {leader for leader in leaders[rows].tolist() if turns[leader] >= 0}
+                any(take(leader) for leader in sorted(own, key=lambda leader: (sizes[leader], turns[leader])))
     if not held.any():
         any(take(leader) for leader in shuffled)
-    return list(compress(records, ~held)), list(compress(records, held))
+    return held
 
 
-def _quotas(leaders: Integers, sizes: Integers, wanted: int, past: Past | None) -> NDArray[np.float64]:
+def _quotas(leaders: Integers, sizes: Integers, quotas: NDArray[np.float64], past: Past | None) -> NDArray[np.float64]:
     """How many rows each group adds to what is due to the hold-out."""
-    quotas = sizes * wanted / len(leaders)
+    wanted = round(quotas.sum())
     if past is not None:
         trained, held = (np.bincount(leaders, rows, len(leaders)) > 0 for rows in past)
         held &= ~trained

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -42,6 +42,21 @@ class Permutation:
         return (left << bits) | right
 
 
+class Plan(Protocol):
+    """The rows of each step."""
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def rows(self, completed_steps: int) -> list[int]: ...
+
+    def reached(self, steps: int) -> Integers:
+        """List, in ascending order, the rows that this many steps train on."""
+
+
 @dataclass(frozen=True)
 class BatchPlan:
     """Every epoch visits each example once, in an order of its own. Its last batch may be short."""
@@ -65,6 +80,11 @@ class BatchPlan:
         block, offset = divmod(start, width)
         order = _order(self.size, self.seed, epoch, block * width, min((block + 1) * width, self.size))
         return order[offset : offset + self.batch_size].tolist()
+
+    def reached(self, steps: int) -> Integers:
+        if steps >= self.steps_per_epoch:
+            return np.arange(self.size)
+        return np.sort(np.array([row for step in range(steps) for row in self.rows(step)], dtype=np.int64))
 
 
 @lru_cache(maxsize=4)

@@ -1,16 +1,34 @@
 """Which rows to train on, and which to score."""
 
+import math
 from typing import Literal
 
 from truestep.core.errors import InputError
-from truestep.core.settings import Settings, Source, flag, setting
+from truestep.core.messages import plural
+from truestep.core.settings import Settings, Source, flag, setting, sources_in
+from truestep.readers.formats.parallel import in_pairs
 from truestep.readers.settings import ColumnSettings, LabelSettings
 
 GlueName = Literal["cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli"]
 
 
-class SplitSettings(Settings, title="data"):
-    train: Source = setting(None, "The files to train on, as one, or hf://OWNER/NAME.", metavar="FILE", several=True)
+class MixSettings(Settings, title="data"):
+    mix: tuple[float, ...] = setting((), "Draw rows from the sources of --train in these shares.", metavar="WEIGHT")
+
+    def check(self) -> None:
+        train = getattr(self, "train", None)
+        count = 0 if train is None else len(in_pairs(sources_in(train)))
+        if self.mix and (len(self.mix) != count or count < 2):
+            given = f"{plural(len(self.mix), 'weight')} for {plural(count, 'source')}"
+            raise InputError(f"--mix takes a weight for each of two or more sources after --train; got {given}.")
+        if not all(0 < weight < math.inf for weight in self.mix):
+            raise InputError("each weight of --mix must be above 0. To go without a source, take it out of --train.")
+
+
+class SplitSettings(MixSettings, title="data"):
+    train: Source = setting(
+        None, "The files, folders or patterns to train on, as one, or hf://OWNER/NAME.", metavar="FILE", several=True
+    )
     eval: tuple[Source, ...] = setting((), "Files to evaluate on. The first decides the best model.", metavar="FILE")
     test: Source = setting(None, "A file that is scored once, at the end.", metavar="FILE")
     glue: GlueName | None = setting(None, "A GLUE task to train on, in place of --train.")
@@ -65,6 +83,7 @@ _AGAINST_FOLDS = {
     "glue": "a GLUE task brings its own evaluation file",
     "holdout": f"{_OWN_SCORES}, and the final model trains on all rows",
     "eval_every": "each fold is scored once, at its end",
+    "mix": "a fold's score would be that of the rows as they come, and not of the mixture",
     "patience": _NO_CHOICE,
     "metric": f"every metric is reported, and {_NO_CHOICE}",
 }

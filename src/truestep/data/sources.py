@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from truestep.core.callbacks import StepResult
 from truestep.core.examples import Example, Examples
-from truestep.data.plan import BatchPlan, balanced_shares
+from truestep.data.plan import Plan, balanced_shares
 from truestep.data.tokens.picture_processor import decoding_ahead
 
 
@@ -47,7 +47,7 @@ class BatchSource(Protocol):
 class Shuffled(BatchSource):
     """Goes through a data set in the order of a plan. `prepare` makes an example what one step sees of it."""
 
-    def __init__(self, examples: Examples, plan: BatchPlan, prepare: Callable[[Example, int, int], Example]) -> None:
+    def __init__(self, examples: Examples, plan: Plan, prepare: Callable[[Example, int, int], Example]) -> None:
         self.examples, self.plan, self.prepare, self.steps_per_epoch = examples, plan, prepare, plan.steps_per_epoch
 
     def batches(self, steps: range, model: CurrentModel) -> Iterator[list[Example]]:

@@ -1,8 +1,9 @@
 """The training, evaluation and test records of a labelled data set."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Integers, Record, Schema
 from truestep.core.messages import Note, plural, say, show, warn
 from truestep.core.settings import Source, sources_in
+from truestep.core.spool import where
 from truestep.data.digests import Digests, among, row_digests
 from truestep.data.glue import GLUE
 from truestep.data.groups import copies, related
-from truestep.data.holdout import Past, assign_folds, hold_out
+from truestep.data.holdout import Past, assign_folds, held_rows
+from truestep.data.mixture import Share, holdout_names, shares_of
 from truestep.data.settings import DataSettings
 from truestep.data.unseen import Unseen, unseen_rows
 from truestep.readers.formats.cells import USE_MAP, listing, quote
@@ -31,9 +34,9 @@ from truestep.runs.seen import Seen
 @dataclass(frozen=True)
 class Splits:
     schema: Schema
-    train: list[Record]
-    evals: dict[str, list[Record]]  # The first decides the best model. There may be none.
-    test: list[Record] | None = None
+    train: Sequence[Record]
+    evals: dict[str, Sequence[Record]]  # The first decides the best model. There may be none.
+    test: Sequence[Record] | None = None
     metric: str | None = None  # The one that decides, where the data set prescribes it.
     is_held_out: bool = False  # Whether the evaluation set comes from the training file.
     folds: Integers | None = None  # Each training row's, under --folds.
@@ -42,6 +45,7 @@ class Splits:
 
     notes: list[Note] = field(default_factory=list)
     is_mixed: bool = False  # As in `Reading`.
+    shares: Sequence[Share] = ()  # Of a mixture.
 
     @cached_property
     def digests(self) -> Digests:
@@ -97,9 +101,10 @@ def load_splits(
         test = read(own_test) if own_test else test
     except NoLabels:  # As is usual for a benchmark's.
         say(f"{own_test} has no labels, so it is not scored.")
-    evals = {name: reading.records for name, reading in readings.items()}
+    evals: dict[str, Sequence[Record]] = {name: reading.records for name, reading in readings.items()}
     notes = [note for reading in (first, *readings.values(), test) if reading for note in reading.notes]
     splits = Splits(schema, train, evals, test.records if test else None, metric, notes=notes, is_mixed=first.is_mixed)
+    splits = replace(splits, shares=_shares(settings, np.asarray(first.sources)))
     if splits_rows:
         splits = _divided(splits, first, settings, seed, seen)
     files: dict[str | None, Reading | None] = {None: test} | dict(readings.items())
@@ -117,10 +122,13 @@ def _divided(splits: Splits, first: Reading, settings: DataSettings, seed: int, 
     groups, past = _groups(first, settings.group, folds or 2), _past(first, seen)
     if folds:
         return replace(splits, folds=assign_folds(train, folds, seed, groups, past))
-    train, held = hold_out(train, settings.holdout, seed, first.reader.classes, groups, past)
+    sources = np.asarray(first.sources) if settings.mix else None
+    is_held = held_rows(train, settings.holdout, seed, first.reader.classes, groups, past, sources)
+    train, held = where(train, ~is_held), list(where(train, is_held))
     if held:
         say(f"Holding out {plural(len(held), 'row')} for evaluation and training on {len(train):,} (--holdout).")
-        return replace(splits, train=train, evals={"holdout": held}, is_held_out=True)
+        splits = replace(splits, train=train, evals={"holdout": held}, is_held_out=True)
+        return splits if sources is None else _by_source(splits, settings, sources[~is_held], sources[is_held])
     lack = f"{first.name} has too few {'unseen' if past and past.trained.any() else 'distinct'} rows to hold any out"
     if settings.holdout:
         raise InputError(f"{lack}. Give --eval, or --holdout 0.")
@@ -128,13 +136,33 @@ def _divided(splits: Splits, first: Reading, settings: DataSettings, seed: int, 
     return splits
 
 
+def _shares(settings: DataSettings, sources: Integers) -> list[Share]:
+    """Find each source's rows, if the settings ask for a mixture."""
+    shares = shares_of(sources_in(settings.train), settings.mix, lambda at: np.flatnonzero(sources == at))
+    if empty := [share.name for share in shares if not len(share.rows)]:
+        raise InputError(f"{empty[0]} has no row left to train on. Leave it and its weight in --mix out.")
+    return shares
+
+
+def _by_source(splits: Splits, settings: DataSettings, of_train: Integers, of_held: Integers) -> Splits:
+    """Give each source of a mixture a held-out set of its own, beside the one for all."""
+    shares, evals = _shares(settings, of_train), dict(splits.evals)
+    for at, name in enumerate(holdout_names(sources_in(settings.train))):
+        if own := list(compress(evals["holdout"], of_held == at)):
+            evals[name] = own
+        else:
+            say(f"{shares[at].name} has too few distinct rows to hold any out, so it has no score of its own.")
+    return replace(splits, evals=evals, shares=shares)
+
+
 def _groups(reading: Reading, group: str | None, fewest: int) -> Integers | None:
     if group is not None and group.lower() == NO_GROUP:
         return None
     classes, is_asked = reading.reader.classes, group is not None
-    groups, notes = related(reading.records, classes, reading.identifiers, is_asked=is_asked, fewest=fewest)
+    same = copies(reading.records)
+    groups, notes = related(reading.records, classes, reading.identifiers, same, is_asked=is_asked, fewest=fewest)
     show(notes)
-    return None if np.array_equal(groups, copies(reading.records)) else groups
+    return None if np.array_equal(groups, same) else groups
 
 
 def _past(reading: Reading, seen: Seen | None) -> Past | None:
@@ -173,7 +201,8 @@ def _check_trainable(reading: Reading) -> None:
 
 
 def _present_classes(reading: Reading) -> set[str]:
-    return {reading.schema.labels[index] for record in reading.records for index in reading.reader.classes(record)}
+    records = reading.records if reading.schema.labels else ()
+    return {reading.schema.labels[index] for record in records for index in reading.reader.classes(record)}
 
 
 def _report_absent_classes(reading: Reading, known: Schema | None) -> None:

@@ -1,7 +1,6 @@
 """The rows of a scored file that the model has not trained on. Their score is the one that new rows would get."""
 
 from collections.abc import Sequence
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from truestep.core.examples import Record
 from truestep.core.messages import plural, say, warn
+from truestep.core.spool import where
 from truestep.data.digests import Digests, among, row_digests
 from truestep.readers.reader import Reader
 
@@ -27,4 +27,4 @@ def unseen_rows(reader: Reader, records: Sequence[Record], trained: Digests, nam
         return Unseen(is_seen, [])
     count = f"{int(is_seen.sum()):,} of {plural(len(records), 'text')}"
     say(f"{name}: {count} also in the training file, so the others are scored by themselves too.")
-    return Unseen(is_seen, reader.scored_apart(list(compress(records, ~is_seen)), list(compress(records, is_seen))))
+    return Unseen(is_seen, reader.scored_apart(where(records, ~is_seen), where(records, is_seen)))

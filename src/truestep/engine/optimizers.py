@@ -1,18 +1,19 @@
 """The default optimizer and learning-rate schedule, and a step that is taken whole or not at all."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from truestep.core.devices import is_out_of_memory
 from truestep.core.errors import RunError
 from truestep.core.settings import DEFAULT_LR
+from truestep.engine.muon import Muon, matrices_of
 from truestep.engine.settings import OptimizerSettings
 from truestep.models.transforms import origins
 
@@ -25,11 +26,17 @@ def make_optimizer(settings: OptimizerSettings, model: nn.Module, parameters: It
     for parameter in parameters:
         (exempt if roles[parameter] == "vector" else decayed).append(parameter)
     groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": exempt, "weight_decay": 0.0}]
-    first, second = settings.adam_betas
-    adamw = partial(torch.optim.AdamW, betas=(first, second), eps=settings.adam_eps)
-    kind: Callable[..., Optimizer] = adamw if settings.optimizer == "adamw" else torch.optim.SGD
-    lr = DEFAULT_LR if settings.lr is None else settings.lr
-    return kind([group for group in groups if group["params"]], lr=lr, fused=True)
+    groups = [group for group in groups if group["params"]]
+    lr, (first, second) = DEFAULT_LR if settings.lr is None else settings.lr, settings.adam_betas
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, lr, fused=True)
+    if settings.optimizer == "adamw":
+        return torch.optim.AdamW(groups, lr, (first, second), settings.adam_eps, fused=True)
+    named = dict(model.named_parameters())
+    matrices: dict[Tensor, Any] = {
+        named[name]: (name, one) for name, one in matrices_of(model).items() if name in named
+    }
+    return Muon(groups, matrices, lr=lr, betas=(first, second), eps=settings.adam_eps)
 
 
 def allocate_state(optimizer: Optimizer) -> None:

@@ -7,17 +7,23 @@ from truestep.core.errors import InputError
 from truestep.core.settings import Settings, setting
 from truestep.parallel.settings import HardwareSettings
 
+_ADAM = ("optimizer", "adamw", "muon")
+
 
 class OptimizerSettings(Settings, title="optimizer"):
     lr: float | None = setting(None, "The peak learning rate: 5e-5 if not given, 2e-4 with LoRA.", at_least=0)
-    optimizer: Literal["adamw", "sgd"] = setting("adamw", "SGD has no momentum.")
-    adam_betas: tuple[float, ...] = setting((0.9, 0.999), "AdamW's two decay rates.", needs=("optimizer", "adamw"))
-    adam_eps: float = setting(1e-8, "What AdamW adds to its denominator.", above=0, needs=("optimizer", "adamw"))
+    optimizer: Literal["adamw", "muon", "sgd"] = setting(
+        "adamw", "Muon takes the blocks' matrices, and leaves the rest to AdamW. SGD has no momentum."
+    )
+    adam_betas: tuple[float, ...] = setting((0.9, 0.999), "AdamW's two decay rates.", needs=_ADAM)
+    adam_eps: float = setting(1e-8, "What AdamW adds to its denominator.", above=0, needs=_ADAM)
     weight_decay: float = setting(0.01, "Weight decay, on all but biases and norms.", at_least=0)
     schedule: Literal["linear", "cosine", "constant"] = setting("linear", "How the rate falls after the warm-up.")
     warmup: float = setting(0.1, "The warm-up: below 1 a fraction of the run, else a number of steps.", at_least=0)
 
     def check(self) -> None:
+        if self.optimizer == "muon" and getattr(self, "strategy", None) == "deepspeed":
+            raise InputError("Muon needs whole matrices, and DeepSpeed joins all into one. Use --strategy fsdp.")
         if self.warmup > 1 and not self.warmup.is_integer():
             raise InputError(f"--warmup must be a fraction below 1 or a whole number of steps; got {self.warmup:g}.")
         if len(self.adam_betas) != 2 or not all(0 <= beta < 1 for beta in self.adam_betas):

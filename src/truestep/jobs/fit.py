@@ -11,6 +11,7 @@ from truestep.core.functions import source_digest
 from truestep.core.messages import Note
 from truestep.core.pictures import described
 from truestep.core.settings import IN_MEMORY, flag
+from truestep.data.mixture import MixedPlan
 from truestep.data.plan import BatchPlan
 from truestep.data.sources import Shuffled
 from truestep.engine.engine import Engine
@@ -22,6 +23,7 @@ from truestep.jobs.settings import JobSettings
 from truestep.models.conversion.kind import attention_of
 from truestep.parallel.join import join
 from truestep.runs.folder import RunFolder
+from truestep.serving.generated import with_text_scores
 from truestep.tasks.parts.scorer import Outcome
 from truestep.tasks.task import Task
 from truestep.training.evaluation import TaskEvaluator, scored_rows
@@ -47,7 +49,8 @@ def complete(given: Kind, prepared: Prepared, **found: Any) -> Kind:
 
 def plan_run(job: Job[Any], settings: JobSettings, prepared: Prepared, teacher: Teacher | None = None) -> RunSpec:
     task, data, model = prepared.task, _with_room_for_references(prepared), prepared.loaded.model
-    plan = BatchPlan(len(data.train), settings.batch_size, settings.seed)
+    how = settings.batch_size, settings.seed
+    plan = MixedPlan(data.shares, *how) if data.shares else BatchPlan(len(data.train), *how)
     training = replace(task, objective=task.objective.for_training(settings, targets_of(data.train)))
     source = Shuffled(data.train, plan, training.objective.prepare)
     samples = [*source.whole_batch(0)[:3], *prepared.data.pictured]
@@ -70,10 +73,13 @@ def plan_run(job: Job[Any], settings: JobSettings, prepared: Prepared, teacher: 
     base = join(settings).on_main(lambda: job.pretrained.as_base(has_model=not settings.no_merge)) if lora else None
     details = {"job": settings.job, "execution": loss.runner.name, "attention": attention_of(model)}
     products = Products(task.tokenizer, lora, base, settings.save_dtype, details, partial(_analysis, task, data))
+    if isinstance(plan, MixedPlan):
+        notes += map(Note, plan.describe(settings.total_steps(plan.steps_per_epoch)))
     notes += memory_notes(model, settings, join(settings).device)
     sets = data.train, data.evals, data.test, data.unseen
     spec = RunSpec(model, source, loss, evaluator, settings, resuming, products, task, *sets)
-    return replace(spec, begin=begin, notes=notes, started=job.started, addendum=data.addendum)
+    addendum = data.as_text and partial(with_text_scores, *data.as_text, str(join(settings).device))
+    return replace(spec, begin=begin, notes=notes, started=job.started, addendum=addendum)
 
 
 def _with_room_for_references(prepared: Prepared) -> Data:
@@ -92,7 +98,7 @@ def _digests(data: Data) -> dict[str, str]:
         "evaluation data": " ".join(examples.fingerprint for examples in data.evals.values()),
         "test data": "" if data.test is None else data.test.fingerprint,
         "labels": text_checksum(data.schema.labels),
-    }
+    } | ({"sources' sizes": " ".join(str(len(share.rows)) for share in data.shares)} if data.shares else {})
 
 
 def _source_digests(settings: JobSettings) -> dict[str, str]:

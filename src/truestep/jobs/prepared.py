@@ -1,18 +1,22 @@
 """From a job to its data and its model, which `finetune` and `compress` share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from truestep.core.cache import cached
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Examples, Record, Schema, targets_of
-from truestep.core.messages import Note, show
+from truestep.core.messages import Note, recorded, say, show
 from truestep.core.pictures import first_pictured
 from truestep.core.settings import flag
+from truestep.core.stored import Unstorable, restored, store
 from truestep.data.digests import row_digests
+from truestep.data.mixture import Share
 from truestep.data.splits import Splits, load_splits
+from truestep.data.unseen import Unseen
+from truestep.jobs.entries import entry_for
 from truestep.jobs.job import Job
 from truestep.jobs.seen import RowDigests, inherited
 from truestep.jobs.settings import CompressSettings, FinetuneSettings
@@ -20,7 +24,6 @@ from truestep.models.averaging import fit_averaging
 from truestep.models.embedded import EmbeddedTokens
 from truestep.models.loading import Loaded, Pretrained
 from truestep.parallel.join import join
-from truestep.serving.generated import with_text_scores
 from truestep.tasks.parts.encoder import refuse_idle
 from truestep.tasks.parts.head import HEADLESS
 from truestep.tasks.sampled.answers import Taught
@@ -40,17 +43,25 @@ class Data:
     evals: dict[str, Examples]
     test: Examples | None
     unseen: Mapping[str | None, Examples] = field(default_factory=dict)  # As in `RunSpec`.
-    addendum: Callable[[dict[str, Any], Path], dict[str, Any]] | None = None  # Likewise.
+    # For a model that writes targets: the evaluation sets, the test set and their unseen rows, as text.
+    as_text: tuple[Mapping[str, Sequence[Record]], Sequence[Record] | None, Mapping[str | None, Unseen]] | None = None
     metric: str | None = None  # The deciding one, where the data prescribes it.
     shown: Sequence[Record] = ()  # The first evaluation set as text, for the report's mistakes.
     digests: RowDigests | None = None  # A corpus has none.
     notes: Sequence[Note] = ()
     is_mixed: bool = False  # Whether some rows have other columns than the schema names.
+    shares: Sequence[Share] = ()  # Of a mixture.
 
     @property
     def pictured(self) -> list[Example]:
         """One example with a picture, if any set has one."""
         return first_pictured(self.train, *self.evals.values(), self.test)
+
+
+class _Stored(NamedTuple):
+    data: Data
+    sample: Sequence[Record]
+    said: Sequence[str]  # While the files were read.
 
 
 class Prepared(NamedTuple):
@@ -61,45 +72,80 @@ class Prepared(NamedTuple):
 
 def prepare(job: RowJob) -> Prepared:
     """Read and tokenise the job's files, and load the model with the head that they need."""
-    data = join(job.given).on_main(lambda: encode_splits(job, read_splits(job)))
+    found = join(job.given).on_main(lambda: _data_or_entry(job))
+    # A machine that does not share the first one's cache fills its own.
+    found = _data_or_entry(job) if isinstance(found, Path) and not found.exists() else found
+    data = _from_entry(job, found) if isinstance(found, Path) else found
     show(data.notes)
     prepared = load_model_for(job, data)
     show(prepared.loaded.notes)
     return prepared
 
 
+def _data_or_entry(job: RowJob) -> Data | Path:
+    """Read and tokenise small files. For large ones, find or make their entry in the cache, which all processes map."""
+    if (entry := entry_for(job)) is None:
+        return encode_splits(job, read_splits(job))
+    if found := entry.find():
+        say(f"Reusing the tokens in {found}")
+        show(map(Note, restored(found).said))
+        return cached(found, lambda _: None)
+    made: list[Data] = []
+
+    def fill(folder: Path) -> None:
+        with recorded() as said:
+            made.append(data := encode_splits(job, splits := read_splits(job), folder))
+        assert data.train.fingerprint  # It is stored with the tokens.
+        store(_Stored(data, splits.train[:1], said), folder)
+        entry.finish(folder, job.given.replace(**_columns(data), max_length=data.schema.max_length))
+
+    try:
+        return cached(entry.folder, fill)
+    except Unstorable:  # Pictures, whose files the key does not cover either.
+        return made[0]
+
+
+def _from_entry(job: RowJob, folder: Path) -> Data:
+    data, sample, _ = restored(folder)
+    encoder = task_for(data.schema, job.pretrained.tokenizer).encoder
+    assert encoder
+    encoder(sample)  # An encoder may set its tokenizer up, which is saved with the model.
+    return data
+
+
 def read_splits(job: RowJob) -> Splits:
     return load_splits(job.given, readers(), job.given.seed, trained_for(job.pretrained), inherited(job.given))
 
 
-def encode_splits(job: RowJob, splits: Splits) -> Data:
+def encode_splits(job: RowJob, splits: Splits, folder: Path | None = None) -> Data:
+    """Tokenise the sets. With a `folder`, the training set's tokens go to files there."""
     task, notes = task_for(_fitted(job, splits), job.pretrained.tokenizer), list(splits.notes)
-    encoder, shown, addendum = task.encoder, next(iter(splits.evals.values()), []), None
+    encoder, shown = task.encoder, next(iter(splits.evals.values()), [])
     assert encoder and task.reader
     evals: dict[str, Sequence[Record]] = dict(splits.evals)
     if splits.is_held_out:
-        evals = {name: task.reader.scored_apart(shown, splits.train) for name in evals}
-    if task.head.encoder_decoder and (splits.evals or splits.test):
+        evals = {name: task.reader.scored_apart(records, splits.train) for name, records in evals.items()}
+    if writes := task.head.encoder_decoder and (splits.evals or splits.test):
         scoring_libraries()  # Their absence should not show only at the run's end.
-        addendum = partial(with_text_scores, splits.evals, splits.test, splits.unseen, str(join(job.given).device))
 
-    def encoded(records: Sequence[Record], name: str) -> Examples:
-        examples, _, own = encoder(records, name)
+    def encoded(records: Sequence[Record], name: str, folder: Path | None = None) -> Examples:
+        examples, _, own = encoder(records, name, folder)
         notes.extend(own)
         return examples
 
     return Data(
         task.schema,
-        train=encoded(splits.train, "training data"),
+        train=encoded(splits.train, "training data", folder),
         evals={name: encoded(records, name) for name, records in evals.items()},
         test=None if splits.test is None else encoded(splits.test, "test data"),
         unseen={name: encoder.again(part.records) for name, part in splits.unseen.items()},
-        addendum=addendum,
+        as_text=(splits.evals, splits.test, splits.unseen) if writes else None,
         metric=splits.metric,
         shown=shown,
         digests=RowDigests(splits.digests, row_digests(shown if splits.is_held_out else [])),
         notes=job.migration.accepted(notes),
         is_mixed=splits.is_mixed,
+        shares=splits.shares,
     )
 
 
@@ -134,8 +180,12 @@ def load_model_for(job: RowJob, data: Data) -> Prepared:
 
 def columns_of(prepared: Prepared) -> dict[str, Any]:
     """Give the settings that say how the rows were read. Where they have several layouts, no columns do."""
-    columns = () if prepared.data.is_mixed else ("text", "label", "choices")
-    return {name: getattr(prepared.task.schema, name) for name in (*columns, "task", "windows")}
+    return _columns(prepared.data)
+
+
+def _columns(data: Data) -> dict[str, Any]:
+    columns = () if data.is_mixed else ("text", "label", "choices")
+    return {name: getattr(data.schema, name) for name in (*columns, "task", "windows")}
 
 
 def _fitted(job: RowJob, splits: Splits) -> Schema:

@@ -47,7 +47,7 @@ def prepare_corpus(settings: PretrainSettings, pretrained: Pretrained, world: Wo
             embedded.check_corpus(corpus, name)
 
     on_main(check_tokens)
-    return Prepared(task, Data(schema, splits.train, splits.evals, splits.test), loaded)
+    return Prepared(task, Data(schema, splits.train, splits.evals, splits.test, shares=splits.shares), loaded)
 
 
 def _usual_objective(pretrained: Pretrained) -> str:

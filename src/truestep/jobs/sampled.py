@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from truestep.core.errors import InputError
 from truestep.core.examples import Example
 from truestep.core.forward import Outputs, Request
 from truestep.core.messages import say, show
@@ -68,7 +71,10 @@ def _with_room(data: Data) -> Data:
     """Leave out the training prompts that have no room for an answer, so that every batch is full."""
     rows = [row for row in range(len(data.train)) if has_room(data.train[row])]
     digests = data.digests and data.digests._replace(train=data.digests.train[rows])
-    return replace(data, train=ExampleStore(data.train[row] for row in rows), digests=digests)
+    shares = [share._replace(rows=np.flatnonzero(np.isin(rows, share.rows))) for share in data.shares]
+    if empty := [share.name for share in shares if not len(share.rows)]:
+        raise InputError(f"{empty[0]} has no prompt with room for an answer. Raise --max-length, or leave it out.")
+    return replace(data, train=ExampleStore(data.train[row] for row in rows), digests=digests, shares=shares)
 
 
 def _take_template(student: Pretrained, teacher: Pretrained) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from truestep.data.digests import Digests
-from truestep.data.plan import BatchPlan
+from truestep.data.plan import Plan
 from truestep.jobs.settings import JobSettings
 from truestep.models.sources import locate
 from truestep.runs.folder import SEEN_FILE, RunFolder
@@ -27,13 +27,12 @@ def inherited(settings: JobSettings) -> Seen:
     return seen | (seen_by(locate(settings.teacher)) or Seen()) if settings.teacher else seen
 
 
-def record_rows(settings: JobSettings, rows: RowDigests | None, plan: BatchPlan, steps: int, run: Path) -> None:
+def record_rows(settings: JobSettings, rows: RowDigests | None, plan: Plan, steps: int, run: Path) -> None:
     """Write the record of a run that is about to start. One on a corpus has no rows, and passes on those before it."""
     if (run / SEEN_FILE).exists():
         return
     own = Seen()
     if rows is not None:
-        is_whole = steps >= plan.steps_per_epoch or getattr(settings, "head_init", None) == "probe"
-        trained = rows.train if is_whole else rows.train[[row for step in range(steps) for row in plan.rows(step)]]
+        trained = rows.train if getattr(settings, "head_init", None) == "probe" else rows.train[plan.reached(steps)]
         own = Seen(np.unique(trained), np.unique(rows.held))
     write_seen(run, inherited(settings), own)

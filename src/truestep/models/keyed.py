@@ -14,7 +14,6 @@ from truestep.core.devices import upload
 from truestep.core.patching import Wrapper, assigned
 from truestep.models.call import Call, current
 from truestep.models.dropout import Site, attention_columns, drop, rate_names
-from truestep.models.packed.pack import Pack
 
 
 class KeyedDropout:
@@ -68,7 +67,7 @@ class KeyedDropout:
 
     def _drop(self, call: Call, site: Site, values: Tensor, rate: float) -> Tensor:
         use, keys = site.count_use(call.uses), call.inputs.keys
-        if isinstance(call.inputs, Pack):
+        if not hasattr(call.inputs, "layout"):  # A pack, whose every tensor has a row for each token.
             keys = keys.index_select(0, call.inputs.read) if call.on_rows_read else keys
             return drop(values, rate, keys, site.columns(values, use))
         if self._is_learning:

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 import transformers
 
+from truestep.core.cache import cache_folder
 from truestep.core.errors import InputError, require
 from truestep.core.examples import Head
 from truestep.core.keys import seed_from
 from truestep.core.messages import Note, plural, show, warn
 from truestep.core.weights import mark_as_stored, widen
-from truestep.data.corpus.cache import cache_folder
 from truestep.models.adapter import Adapter, describe_head
 from truestep.models.adapter_folder import Base, is_adapter
 from truestep.models.architectures import sees_only_pictures, text_model, tower_weights

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from truestep.core.messages import plural
+
 
 class Savings(NamedTuple):
     recompute: bool = False  # Gradient checkpointing: a block keeps its input alone.
@@ -11,7 +13,7 @@ class Savings(NamedTuple):
     offloaded: int = 0  # How many of the first blocks keep that input on the host.
 
     def __str__(self) -> str:
-        offloaded = f"the inputs of {self.offloaded} blocks in host memory"
+        offloaded = f"the inputs of {plural(self.offloaded, 'block')} in host memory"
         names = zip(("gradient checkpointing", "tiles", offloaded), self, strict=True)
         *others, last = [name for name, taken in names if taken] or ["no savings"]
         return f"{', '.join(others)} and {last}" if others else last

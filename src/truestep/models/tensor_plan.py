@@ -13,16 +13,15 @@ from truestep.core.patching import in_mode
 from truestep.core.splits import Split, TensorPlan
 from truestep.lowrank.layer import is_dense
 from truestep.models.architectures import find_blocks
+from truestep.models.fused_layers import FUSED_ATTENTION, FUSED_GATE
 from truestep.models.probe import abridged, plain_input
 from truestep.models.quantized import is_quantized
 
-_FUSED_ATTENTION = ("c_attn", "Wqkv", "qkv_proj")
-_FUSED_GATE = ("gate_up_proj", "Wi")
 _OPENING = (
     *("q_proj", "k_proj", "v_proj", "query", "key", "value", "q_lin", "k_lin", "v_lin", "query_key_value"),
     *("gate_proj", "up_proj", "intermediate.dense", "lin1", "c_fc", "fc1", "dense_h_to_4h"),
-    *_FUSED_ATTENTION,
-    *_FUSED_GATE,
+    *FUSED_ATTENTION,
+    *FUSED_GATE,
 )
 _CLOSING = (
     *("o_proj", "out_proj", "out_lin", "attention.dense", "self_attn.dense"),
@@ -48,8 +47,8 @@ def plan_for(model: Any, parts: int, device: torch.device) -> TensorPlan:
 
     splits, partial_weights = {}, []
     for layer in (*opening, *closing):
-        fused = (heads, key_heads, key_heads) if names[layer].endswith(_FUSED_ATTENTION) else (1,)
-        shares = (1, 1) if names[layer].endswith(_FUSED_GATE) else fused
+        fused = (heads, key_heads, key_heads) if names[layer].endswith(FUSED_ATTENTION) else (1,)
+        shares = (1, 1) if names[layer].endswith(FUSED_GATE) else fused
         for name, axis in _axes(layer, names[layer], of_outputs=layer in opening):
             if axis is None:
                 partial_weights.append(name)

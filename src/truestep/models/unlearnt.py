@@ -12,6 +12,7 @@ from torch import Tensor
 from truestep.core.examples import Example, Integers
 from truestep.data.corpus.sequences import Corpus
 from truestep.data.tokens.framing import framing_of
+from truestep.data.tokens.store import ExampleStore
 from truestep.models.embedded import embedded_tokens
 from truestep.models.slabs import slabs
 
@@ -61,7 +62,7 @@ def _neighbours(table: Tensor, tokens: list[int]) -> tuple[Tensor, Tensor]:
 
 def _used(tokens: Collection[int], examples: Iterable[Example]) -> list[int]:
     parts: Iterable[Integers]
-    if isinstance(examples, Corpus):
+    if isinstance(examples, Corpus | ExampleStore):
         parts = (examples.tokens[start : start + 2**24] for start in range(0, len(examples.tokens), 2**24))
     else:
         parts = (sequence.ids for example in examples for sequence in example.sequences)

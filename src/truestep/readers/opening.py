@@ -19,6 +19,7 @@ from truestep.readers.formats.mapped import mapped
 from truestep.readers.formats.parallel import in_pairs, open_known_side, open_sides
 from truestep.readers.formats.picture_folders import is_folder, open_folder, open_picture, training_part
 from truestep.readers.formats.pictures import Album, with_pictures
+from truestep.readers.formats.shards import shards_of
 from truestep.readers.formats.tables import HEAD, Row, Table, open_table
 from truestep.readers.layouts.columns import Clues
 from truestep.readers.layouts.exports import as_meant
@@ -52,13 +53,15 @@ class Opener:
     def open(self, source: Source, choose: Callable[[Clues], Reader]) -> Opened:
         """Open and join the sources, and tell their layouts apart. `choose` finds the reader for a layout."""
         writes_targets = "targets" in (self.reader.writes, self.model_writes)
-        tables = [self._table(one) for one in in_pairs(sources_in(source), by_content=writes_targets)]
+        given = in_pairs(sources_in(source), by_content=writes_targets)
+        owned = [(at, self._table(shard)) for at, sides in enumerate(given) for shard in self._shards(sides)]
+        owners, tables = [at for at, _ in owned], [table for _, table in owned]
         fields = tuple(dict.fromkeys(name for table in tables for name in table.columns))
         tables = [self.reader.arranged(table, self._named) for table in tables]
         label = self.columns.label or self.known.label
         if self.labelled:  # Before they are joined, since some may be nested and others flat.
             tables = [table if label and table.find(label) else by_question(table) or table for table in tables]
-        survey = Survey(joined(tables), None if self.labelled else HEAD)
+        survey = Survey(joined(tables, owners), None if self.labelled else HEAD)
         if len((mixture := Mixture(survey)).kinds) > 1:
 
             @cache
@@ -87,13 +90,16 @@ class Opener:
         named = (*asked.text, *asked.choices, *asked.negatives, asked.label, *known.text, *known.choices, known.label)
         return [name for name in named if name]
 
+    def _shards(self, sides: tuple[Source, ...]) -> list[tuple[Source, ...]]:
+        source = training_part(sides[0]) if self.labelled and is_folder(sides[0]) else sides[0]
+        return [sides] if sides[1:] else in_pairs(shards_of(source))
+
     def _table(self, sides: tuple[Source, ...]) -> Table:
         encoding, label = self.columns.encoding, self.known.label if self.labelled else None
         function = load_function(self.columns.map, "--map") if self.columns.map else None
         # A model that has learnt a Parquet file's numbers for classes goes on to get those.
         names = self.class_names and not (self.known.labels and all(map(str.isdecimal, self.known.labels)))
-        source = training_part(sides[0]) if self.labelled and is_folder(sides[0]) else sides[0]
-        if is_folder(source):
+        if is_folder(source := sides[0]):
             table = open_folder(source)
         elif sides[1:]:
             table = open_sides(sides, encoding)

@@ -1,5 +1,6 @@
 """Reads one table for a task: its columns, its labels and its records, with an account of every row."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,8 +8,9 @@ from typing import Any
 
 from truestep.core.errors import InputError, located
 from truestep.core.examples import Record, Schema
-from truestep.core.messages import Note, plural, say, warn
+from truestep.core.messages import Note, plural, say, warn, with_progress
 from truestep.core.settings import Source, flag
+from truestep.core.spool import Spool
 from truestep.readers.classes import find_classes
 from truestep.readers.fields import FieldWatch
 from truestep.readers.formats.cells import USE_MAP, Cells, listing, quote
@@ -28,6 +30,7 @@ from truestep.readers.reader import IndexOf, LeftOut, Reader
 from truestep.readers.settings import ColumnSettings, LabelSettings
 
 _MOST_NAMED = 300
+IN_MEMORY_UP_TO, _RECORD_OVERHEAD = 2**25, 300  # Characters.
 EMPTY, UNLABELLED, HEADER, TOTAL = "with no text", "with no label", "repeating the header", "with a total"
 
 
@@ -41,16 +44,29 @@ class Reading:
 
     name: str
     reader: Reader
-    records: list[Record] = field(default_factory=list)
+    records: list[Record] | Spool[Record] = field(default_factory=list)
+    sources: "array[int]" = field(default_factory=lambda: array("I"))  # Each record's, as in `Row`.
     left_out: dict[str, list[str]] = field(default_factory=dict)  # From the reason to the rows' places.
     identifiers: dict[str, list[str]] = field(default_factory=dict)  # Each record's, by column.
     unread: list[str] = field(default_factory=list)  # Columns of sentences that inference has passed over.
     notes: list[Note] = field(default_factory=list)  # On rows that are read otherwise than they are written.
     is_mixed: bool = False  # Whether some rows have other columns than the schema names.
+    halves: list[str] = field(default_factory=list)  # The places of the records in which a text is empty.
+    _characters: int = 0
 
     @property
     def schema(self) -> Schema:
         return self.reader.schema
+
+    def add(self, record: Record, source: int) -> None:
+        """Keep a record. Past a size, all move to the disk."""
+        self.records.append(record)
+        self.sources.append(source)
+        self._characters += _RECORD_OVERHEAD + sum(map(len, record.texts))
+        if self._characters > IN_MEMORY_UP_TO and isinstance(self.records, list):
+            held, self.records = self.records, Spool()
+            for one in held:
+                self.records.append(one)
 
     def account(self) -> str:
         reasons = [f"{len(places):,} {reason} ({listing(places, 3)})" for reason, places in self.left_out.items()]
@@ -183,7 +199,7 @@ def _read(opened: Opened, readers: Sequence[Reader], indexed: bool, identifiers:
             f"{unusable[0]} has no row with {describe(schema)}, as the other files do. "
             "Give its columns those names, or leave it out."
         )
-    if halves := [record.place or "" for record in reading.records if not all(record.texts)]:
+    if halves := reading.halves:
         warn(f"{name}: kept {plural(len(halves), 'row')} in which a text is empty ({listing(halves, 3)}).")
     if unused and schema.label:
         say(f"{name}: not used: {listing(dict.fromkeys(unused), _MOST_NAMED)}.")
@@ -232,7 +248,7 @@ def _read_rows(reading: Reading, survey: Survey, reader: Reader, index_of: Index
         return parsed if isinstance(parsed, list) else [parsed]
 
     watch, footer = FieldWatch(attempt), total_row(survey, schema)
-    for row in table:
+    for row in with_progress(table, "Checking", survey.rows):
         usable[row.file] += 0
         is_stray = row.cells == footer or (schema.label and is_header(row.cells))
         outcome = (TOTAL if row.cells == footer else HEADER) if is_stray else attempt(row.cells)
@@ -244,7 +260,8 @@ def _read_rows(reading: Reading, survey: Survey, reader: Reader, index_of: Index
             if reason := found if isinstance(found, str) else _fault(found, schema):
                 reading.left_out.setdefault(reason, []).append(row.place)
             elif isinstance(found, Record):
-                reading.records.append(reader.placed(found, row))
+                reading.add(record := reader.placed(found, row), row.source)
+                reading.halves += [] if all(record.texts) else [record.place or ""]
                 usable[row.file] += 1
                 for name, cells in reading.identifiers.items():
                     cells.append(identifier_in(row, survey[name]) if name in survey.columns else "")

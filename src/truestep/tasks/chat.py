@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from truestep.core.cores import in_chunks
 from truestep.core.errors import InputError, located
 from truestep.core.examples import Example, Record, Schema, Usage
 from truestep.core.messages import Note, show
 from truestep.core.pictures import View
 from truestep.data.tokens.chat_template import TRAINING_DATE, ChatTemplate
-from truestep.data.tokens.omissions import Omissions
+from truestep.data.tokens.omissions import Findings, Omissions
 from truestep.data.tokens.picture_processor import processor_for
 from truestep.data.tokens.store import ExampleStore
 from truestep.data.tokens.transcripts import WHOLE_ANSWERS, Transcriber
@@ -45,19 +46,26 @@ class ChatEncoder(Encoder):
         return replace(self.schema, max_length=length, options=options)
 
     def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
-        template, file = ChatTemplate(self.tokenizer), None
+        template = ChatTemplate(self.tokenizer)
         length = self.schema.max_length or self.tokenizer.model_max_length
         transcriber = Transcriber(template, length, self.schema.options.get(WHOLE_ANSWERS, False))
+
+        def encode_chunk(start: int, chunk: Sequence[Record]) -> tuple[list[tuple[Example, bool]], Findings]:
+            encoded, omissions = [], Omissions(template)
+            for row, record in enumerate(chunk, start):
+                conversation, place = Conversation.of(record), record.place or f"row {row + 1}"
+                with located(conversation.file, place):
+                    conversation = omissions.answered(conversation, place)
+                    turns = transcriber.turns(conversation)
+                    omissions.check_answers(conversation, turns, place)
+                    encoded.append(transcriber.example(row, conversation, turns))
+            return encoded, omissions.findings
+
         omissions = Omissions(template)
-        for row, record in enumerate(records):
-            conversation, place = Conversation.of(record), record.place or f"row {row + 1}"
-            with located(file := conversation.file, place):
-                conversation = omissions.answered(conversation, place)
-                turns = transcriber.turns(conversation)
-                omissions.check_answers(conversation, turns, place)
-                encoded = transcriber.example(row, conversation, turns)
-            yield encoded
-        notes.extend(omissions.notes(file))
+        for encoded, findings in in_chunks(encode_chunk, records):
+            omissions.add(findings)
+            yield from encoded
+        notes.extend(omissions.notes(Conversation.of(records[-1]).file if records else None))
 
     def views(self, example: Example, record: Record) -> list[tuple[View, ...]]:
         return [processor_for(self.tokenizer).views(record.pictures, tokens.ids) for tokens in example.sequences]

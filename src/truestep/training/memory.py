@@ -17,6 +17,7 @@ from truestep.parallel.launchers import current_place
 from truestep.training.settings import TaskRunSettings
 
 _USABLE = 0.9  # Of a device's memory. Activations need the rest, at the least.
+MOMENTS = {"adamw": 2, "muon": 1, "sgd": 0}  # For each weight of a block's matrices.
 _FOUR_BIT_BYTES = 0.516  # With the scales.
 _ADAPTER_SHARE = 0.006  # Of a block's weights, at rank 16.
 
@@ -78,7 +79,8 @@ def estimate(size: Size, settings: TaskRunSettings, processes: int, device: torc
     is_deepspeed = settings.strategy == "deepspeed"
     trained = sum(part.trained for part in parts)
     weights = 4 * trained + sum(part.frozen * (4 if is_deepspeed else part.stored_bytes) for part in parts)
-    whole = weights, 4 * trained, 8 * trained if settings.optimizer == "adamw" else 0
+    in_rest = 0 if settings.optimizer == "sgd" else MOMENTS["adamw"]
+    whole = weights, 4 * trained, 4 * (MOMENTS[settings.optimizer] * parts[0].trained + in_rest * parts[1].trained)
     # ZeRO's stages share out the last of the three, the last two, or all.
     stages_of = {"zero1": 1, "zero2": 2, "fsdp": 3, "deepspeed": settings.deepspeed_stage}
     stage = stages_of.get(settings.strategy or "", 0)
@@ -101,7 +103,7 @@ def _copies(blocks: Part, rest: Part, settings: TaskRunSettings, in_half: bool) 
 def on_host(memory: Memory, hosted: float, settings: TaskRunSettings, device: torch.device) -> Memory:
     """Return what is left on the device when this many weights stay on the host, with the optimizer's state."""
     in_half = Precision.choose(settings.precision, device).dtype.itemsize == 2
-    moments = 8 * hosted * (settings.optimizer == "adamw")
+    moments = 4 * hosted * MOMENTS[settings.optimizer]
     return Memory(memory.weights - 4 * hosted * in_half, memory.gradients, memory.optimizer - moments)
 
 

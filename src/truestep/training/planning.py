@@ -15,11 +15,11 @@ from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.engine.executors.half_weights import castable
 from truestep.models.budget import BlockSize, Room
+from truestep.models.packed.tiles import tile_tokens
 from truestep.models.runner import Runner
 from truestep.models.savings import MemoryPlan, Savings
-from truestep.models.tiles import tile_tokens
 from truestep.parallel.launchers import current_place
-from truestep.training.memory import Size, capacity, estimate, may_host_weights, on_host
+from truestep.training.memory import MOMENTS, Size, capacity, estimate, may_host_weights, on_host
 from truestep.training.spec import RunSpec
 
 _PINNABLE = 0.85  # Of the host's memory.
@@ -103,9 +103,11 @@ class PlannedEngine(Engine):
         room = f"make room with {' or '.join(ways) or '--strategy fsdp on more devices'}"
         if most < 1:
             return InputError(f"the weights and the optimizer's state leave no room for any row. To train, {room}.")
+        train: Any = self.spec.train
+        each = most // len(train[int(train.lengths.argmax())].sequences)  # --max-length holds for each sequence.
         return InputError(
             f"the longest row has {self._longest:,} tokens, and {most:,} fit beside the weights, with "
-            f"{plan.savings(most)}. Cut the rows with --max-length {most}, or {room}."
+            f"{plan.savings(most)}. Cut the rows with --max-length {each}, or {room}."
         )
 
 
@@ -122,7 +124,7 @@ class _Fit:
         memory = estimate(Size.of(engine.model), settings, engine.world.size, device)
         self.held = sum(on_host(memory, sum(weight.numel() for weight in self.weights), settings, device))
         self.itemsize = engine.precision.dtype.itemsize
-        slots = 3 if settings.optimizer == "adamw" else 1
+        slots = 1 + MOMENTS[settings.optimizer]
         self.hosted = slots * sum(pinned_bytes(4 * weight.numel()) for weight in self.weights)
         processes = 1 if (place := current_place(settings)) is None else place.local_size
         self.free = Room(self.held).free(device) if device.type == "cuda" else capacity(device, processes) - self.held

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from truestep.core.examples import Example, Examples, Integers
 from truestep.core.messages import plural, say, warn
-from truestep.data.plan import BatchPlan
+from truestep.data.plan import Plan
 from truestep.engine.engine import Engine
 from truestep.runs.folder import RunFolder
 from truestep.tasks.parts.loss import Reference
@@ -65,7 +65,7 @@ class Referenced:
 
 def fill_references(
     evaluator: TaskEvaluator,
-    plan: BatchPlan,
+    plan: Plan,
     sets: Sequence[Examples | None],
     engine: Engine,
     folder: RunFolder | None,
@@ -80,7 +80,7 @@ def fill_references(
             examples.values[:] = values
         return
     # A run of no updates still tries its first batch.
-    reached = sorted(row for step in range(np.clip(steps, 1, plan.steps_per_epoch)) for row in plan.rows(step))
+    reached = plan.reached(max(1, steps)).tolist()
     rows = [reached, *(range(len(examples)) for examples in referenced[1:])]
     say(f"Scoring {plural(sum(map(len, rows)), 'row')} with the starting model, which is the reference.")
     for examples, wanted in zip(referenced, rows, strict=True):

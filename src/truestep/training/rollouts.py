@@ -13,7 +13,7 @@ from truestep.core.callbacks import StepResult
 from truestep.core.examples import Example, Examples
 from truestep.core.forward import Outputs, Request
 from truestep.core.messages import warn
-from truestep.data.plan import BatchPlan
+from truestep.data.plan import Plan
 from truestep.data.sources import BatchSource
 from truestep.engine.engine import Engine
 from truestep.tasks.sampled.answers import REFERENCE, Group
@@ -27,7 +27,7 @@ class Rollouts(BatchSource):
     needs_current_weights = True
 
     def __init__(
-        self, prompts: Examples, plan: BatchPlan, answerer: Answerer, reference: ReferenceModel | None, steps: int
+        self, prompts: Examples, plan: Plan, answerer: Answerer, reference: ReferenceModel | None, steps: int
     ) -> None:
         self.prompts, self.plan, self.answerer, self.reference = prompts, plan, answerer, reference
         self.steps_per_epoch, self._steps = plan.steps_per_epoch, steps

@@ -11,7 +11,7 @@ from truestep.parallel.settings import HardwareSettings
 from truestep.runs.settings import RunSettings
 from truestep.tasks.settings import MethodSettings, TaskSettings
 
-_ROWS = ("train", "eval", "glue", "data", "holdout", "folds", "task", "label", "reward", "on_policy")
+_ROWS = ("train", "eval", "glue", "data", "holdout", "folds", "mix", "task", "label", "reward", "on_policy")
 # The settings that are filled in when they are not given, and those that each may follow from.
 DERIVED_FROM = {
     "epochs": (*_ROWS, "batch_size"),

@@ -7,18 +7,16 @@ last ends; and `empty`, how many were left out. None depends on the objective or
 import copy
 import hashlib
 import itertools
-import os
-import shutil
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+from truestep.core.cache import CORPORA, cache_folder, cached
 from truestep.core.errors import InputError
 from truestep.core.messages import say
 from truestep.data.corpus.documents import Document, Documents
@@ -30,11 +28,6 @@ SEAM_TOKENS = 256  # What follows a piece of text can change its last tokens, bu
 LONGEST_RUN = 1_000_000  # Characters without a seam, after which a text is refused.
 
 
-def cache_folder() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRUESTEP_CACHE") or user_cache / "truestep")
-
-
 def tokenised(documents: Documents, tokenizer: Any) -> Path:
     """The cache folder for these documents under this tokenizer, filled now unless it already is."""
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -44,33 +37,10 @@ def tokenised(documents: Documents, tokenizer: Any) -> Path:
     plain.no_truncation()
     plain.no_padding()
     key = hashlib.sha256(f"{FORMAT_VERSION} {documents.digest()} {plain.to_str()}".encode())
-    folder = cache_folder() / "corpora" / key.hexdigest()[:32]
+    folder = cache_folder() / CORPORA / key.hexdigest()[:32]
     if folder.exists():
         say(f"{documents.name}: reusing its tokens from {folder}")
-    return build_once(folder, lambda partial: _write(documents, plain, partial))
-
-
-def build_once(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """Of several processes, one fills the folder while the others wait. It appears whole or not at all."""
-    if folder.exists():
-        return folder
-    partial = folder.with_suffix(".partial")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                partial.mkdir(exist_ok=True)  # A killed process may have left it; its files are written anew.
-                try:
-                    fill(partial)
-                    for path in partial.iterdir():
-                        with path.open("ab") as file:
-                            os.fsync(file.fileno())
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        raise InputError(f"cannot write the token cache ({error}). Set TRUESTEP_CACHE to another folder.") from error
-    return folder
+    return cached(folder, lambda partial: _write(documents, plain, partial))
 
 
 def encode_in_pieces(document: Document, plain: Any) -> Iterator[list[int]]:

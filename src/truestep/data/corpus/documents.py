@@ -5,15 +5,16 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from truestep.core.errors import InputError
 from truestep.core.messages import plural, say
 from truestep.core.settings import Source, sources_in
 from truestep.readers.formats.cells import listing, quote
-from truestep.readers.formats.files import File
+from truestep.readers.formats.files import COMPRESSED, File, suffix_of
 from truestep.readers.formats.hub import is_on_hub
+from truestep.readers.formats.picture_folders import is_folder
+from truestep.readers.formats.shards import TABLES, files_below, is_path, matching
 from truestep.readers.formats.tables import HEAD, Table, open_table
 from truestep.readers.layouts.columns import Clues, find_texts
 from truestep.readers.layouts.survey import Survey
@@ -21,7 +22,6 @@ from truestep.readers.reader import Reader
 from truestep.readers.settings import ColumnSettings
 
 PIECE = 1 << 16  # Characters. A tokenizer needs some hundred times their size in memory.
-TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
 
 
 class Document(NamedTuple):
@@ -46,7 +46,7 @@ class Documents:
     def size(self) -> int | None:
         """About how many characters there are, where the files' sizes tell."""
         paths = [part.path for part in self.parts if isinstance(part, File)]
-        if not paths or any(path.suffix in (".gz", ".parquet", ".xlsx") for path in paths):
+        if not paths or any(path.suffix in (*COMPRESSED, ".parquet", ".xlsx") for path in paths):
             return None
         return sum(path.stat().st_size for path in paths)
 
@@ -85,20 +85,14 @@ class Documents:
             yield Document(place, iter([text[start : start + PIECE] for start in range(0, len(text), PIECE)]))
 
 
-def is_path(source: Source) -> bool:
-    return isinstance(source, str | os.PathLike) and not is_on_hub(source)
-
-
 def _paths(source: str | os.PathLike[str]) -> list[str | os.PathLike[str]]:
-    """A file, or all files below a folder but the hidden ones, in the same order on every machine."""
-    folder = Path(source).expanduser()
-    if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        return [source]
-    files = [path for path in sorted(folder.rglob("*")) if not path.is_dir()]
-    visible = [path for path in files if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    """List a file, the files that a pattern matches, or all below a folder but the hidden ones."""
+    if not is_folder(source):
+        return [source] if (matched := matching(source)) is None else [*matched]
+    visible, count = files_below(source)
     if not visible:
         raise InputError(f"{source} is a folder with no files.")
-    hidden = f", and passing over {len(files) - len(visible):,} hidden" if len(files) > len(visible) else ""
+    hidden = f", and passing over {count:,} hidden" if count else ""
     say(f"{source}: reading {plural(len(visible), 'file')}{hidden}.")
     return list(visible)
 
@@ -116,7 +110,7 @@ def holds_rows_of(reader: Reader, source: Source, columns: ColumnSettings) -> bo
     if columns.text:  # A column named by itself is the corpus.
         return False
     source = sources_in(source)[0]
-    if is_path(source) and not os.fspath(source).lower().removesuffix(".gz").endswith(TABLES):
+    if is_path(source) and suffix_of(source) not in TABLES:
         return False
     table = open_table(source, encoding=columns.encoding, limit=math.inf)
     return reader.recognises(Clues(Survey(table, HEAD)))

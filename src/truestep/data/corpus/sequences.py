@@ -1,6 +1,7 @@
 """A corpus as examples: its documents cut into sequences, which are read from the cache when a step wants them."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from truestep.core.cache import build_once
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Examples, Integers, Schema, Tokens
 from truestep.core.keys import generator
 from truestep.core.messages import plural, say, warn
 from truestep.core.settings import Source
-from truestep.data.corpus.cache import OFFSET, TOKEN, build_once, tokenised
+from truestep.data.corpus.cache import OFFSET, TOKEN, tokenised
 from truestep.data.corpus.documents import Documents
 from truestep.data.corpus.settings import CorpusSettings
 from truestep.data.holdout import DEFAULT_MOST, DEFAULT_SHARE
+from truestep.data.mixture import Share, holdout_names, shares_of
 from truestep.data.tokens.tokenise import special_tokens
 from truestep.readers.formats.hub import other_splits
 from truestep.readers.formats.set_names import named_sets
@@ -101,12 +104,28 @@ class Part:
         return self.corpus[int(place)]._replace(row=row)
 
 
+class Joined:
+    """Several sets of examples as one."""
+
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        self.parts, self.starts = parts, np.cumsum([0, *map(len, parts)]).tolist()
+        self.fingerprint = _digest(*(part.fingerprint for part in parts))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, row: int, /) -> Example:
+        at = bisect_right(self.starts, row := range(len(self))[row]) - 1
+        return self.parts[at][row - self.starts[at]]._replace(row=row)
+
+
 @dataclass(frozen=True)
 class CorpusSplits:
     train: Examples
     evals: dict[str, Examples]  # The first decides the best model. There may be none.
     test: Examples | None
     corpora: list[tuple[str, Corpus]]  # What they were taken from, by name.
+    shares: Sequence[Share] = ()  # Of a mixture.
 
 
 def read_corpus(documents: Documents, schema: Schema, tokenizer: Any, *, causal: bool, once: Once = call) -> Corpus:
@@ -143,30 +162,45 @@ def load_corpus(
         settings.train, evals=not settings.eval and settings.holdout is None, test=settings.test is None
     )
     tested = own_test or settings.test
-    training, testing = find(settings.train), None if tested is None else find([tested])
+    sources = [[source] for source in settings.train] if settings.mix else [settings.train]
+    trainings, testing = list(map(find, sources)), None if tested is None else find([tested])
     evaluation = {name: find([source]) for name, source in named_sets(settings.eval or own_evals).items()}
-    if settings.text and not any(found and found.has_tables for found in (training, testing, *evaluation.values())):
+    if settings.text and not any(found and found.has_tables for found in (*trainings, testing, *evaluation.values())):
         raise InputError("--text names a table's column, and all of these files are plain text; leave it out.")
 
     evals: dict[str, Examples] = {name: read(found) for name, found in evaluation.items()}
     test = None if testing is None else read(testing)
-    corpus = read(training)
-    if evals or settings.holdout == 0:
-        return CorpusSplits(corpus, evals, test, corpora)
+    most = DEFAULT_MOST / len(trainings)
+    holds_out = not evals and settings.holdout != 0
+    divided = [
+        _divided(read(one), one.name, settings, seed, most) if holds_out else (read(one), None) for one in trainings
+    ]
+    parts, held = zip(*divided, strict=True)
+    if not settings.mix:
+        return CorpusSplits(parts[0], evals if held[0] is None else {"holdout": held[0]}, test, corpora)
+    own = {name: one for name, one in zip(holdout_names(settings.train), held, strict=True) if one is not None}
+    train = Joined(parts)
+    shares = shares_of(settings.train, settings.mix, lambda at: range(*train.starts[at : at + 2]))
+    return CorpusSplits(train, {"holdout": Joined([*own.values()]), **own} if own else evals, test, corpora, shares)
+
+
+def _divided(
+    corpus: Corpus, name: str, settings: CorpusSettings, seed: int, most: float
+) -> tuple[Examples, Examples | None]:
+    """Return a corpus's part for training, and its hold-out if it has room for one."""
     if len(corpus) == 1:
         if settings.holdout:
-            raise InputError(f"{training.name} is one sequence, too few to hold any out. Give --eval, or --holdout 0.")
-        warn(f"{training.name} is one sequence, too few to hold any out, so there is no evaluation.")
-        return CorpusSplits(corpus, evals, test, corpora)
-
-    wanted = settings.holdout * len(corpus) if settings.holdout else min(DEFAULT_SHARE * len(corpus), DEFAULT_MOST)
+            raise InputError(f"{name} is one sequence, too few to hold any out. Give --eval, or --holdout 0.")
+        warn(f"{name} is one sequence, too few to hold any out, so there is no evaluation.")
+        return corpus, None
+    wanted = settings.holdout * len(corpus) if settings.holdout else min(DEFAULT_SHARE * len(corpus), most)
     count = min(max(round(wanted), 1), len(corpus) - 1)
     held = _whole_documents(corpus, count, seed) if settings.group == "document" else None
     if held is None:
         held = np.sort(generator(seed, "holdout").choice(len(corpus), count, replace=False))
     count = len(held)
     say(f"Holding out {plural(count, 'sequence')} for evaluation and training on {len(corpus) - count:,} (--holdout).")
-    return CorpusSplits(Part(corpus, held, others=True), {"holdout": Part(corpus, held, others=False)}, test, corpora)
+    return Part(corpus, held, others=True), Part(corpus, held, others=False)
 
 
 def _whole_documents(corpus: Corpus, count: int, seed: int) -> Integers | None:

@@ -3,12 +3,13 @@
 from typing import Literal
 
 from truestep.core.errors import InputError
-from truestep.core.settings import Settings, Source, setting
+from truestep.core.settings import Source, setting
+from truestep.data.settings import MixSettings
 
 MASK_RATE = 0.15
 
 
-class CorpusSettings(Settings, title="corpus"):
+class CorpusSettings(MixSettings, title="corpus"):
     train: tuple[Source, ...] = setting(
         (), "Text files, tables or folders of them. A text file is one document, and so is a row.", metavar="FILE"
     )

@@ -16,6 +16,9 @@ from truestep.readers.formats.cells import listing, quote
 _OTHER = "changed00"  # As long as the ids that Mistral's templates insist on.
 _CALL_IDS = ("tool_call_id", "tool_calls.id")  # Few templates have a use for them.
 _ANOTHER = "Give another template with --chat-template."
+Findings = tuple[
+    dict[str, list[str]], dict[str, Note]
+]  # Each one's places, and the kinds of those that are no warning.
 
 
 class Omissions:
@@ -50,6 +53,17 @@ class Omissions:
         if rest and not any(message.is_target for message in rest):
             findings.append('the "content" of the messages after the last answer to learn is not used')
         self._note(findings, place)
+
+    @property
+    def findings(self) -> Findings:
+        return self._places, self._kinds
+
+    def add(self, findings: Findings) -> None:
+        """Take on what another has found in later rows."""
+        self._kinds |= findings[1]
+        for finding, places in findings[0].items():
+            known = self._places.setdefault(finding, [])
+            known += places[known[-1:] == places[:1] :]
 
     def notes(self, file: str | None) -> Iterator[Note]:
         for finding, places in self._places.items():

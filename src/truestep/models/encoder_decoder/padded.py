@@ -130,7 +130,7 @@ class PaddedPairRunner(Runner):
         if (call := current.call) is None:
             return stock(*args, **kwargs)
         # In the backward pass, a block runs without its stack around it.
-        with calling(call.inputs._replace(site=self._scopes[block])), _keyed(block.training and self.recompute):
+        with calling(call.inputs._replace(site=self._scopes[block])), _keyed(block.training):
             return stock(*args, **kwargs)
 
 

@@ -36,10 +36,10 @@ from truestep.models.packed.mixers import Mixers
 from truestep.models.packed.pack import Pack, Padding, last_tokens, positions_after_padding
 from truestep.models.packed.prefixes import Prefixes, find_prefixes
 from truestep.models.packed.sizes import Size
+from truestep.models.packed.tiles import in_tiles
 from truestep.models.parts import Kind
 from truestep.models.rotary import fixed_rotary_length
 from truestep.models.runner import Runner
-from truestep.models.tiles import in_tiles
 
 _PRUNE_BELOW = 0.8  # With a larger share of the rows read, gathering and scattering them costs what it saves.
 _GPU_PRUNE_FROM = 8192  # Below this many tokens a GPU waits for kernel launches, and pruning adds some.

@@ -1,6 +1,6 @@
 """What the engine asks of a strategy, and how a single process answers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -21,6 +21,8 @@ from truestep.parallel.world import World
 MicroBatch = TypeVar("MicroBatch")
 Result = TypeVar("Result")
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
+Change = Callable[[Mapping[str, Tensor]], None]  # Changes tensors, by their parameters' names, in place.
+OnWholes = Callable[[Mapping[str, Tensor], Change], None]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Strategy(StateHolder):
         self.place(setup)
         self.parameters = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
         self.optimizer = self.make_optimizer(setup.optimizer)
+        if hasattr(self.optimizer, "on_wholes"):
+            self.optimizer.on_wholes = self.on_wholes
         self._frozen = [weight for weight in self.model.parameters() if not weight.requires_grad]
         self.follow_optimizer()
 
@@ -137,6 +141,10 @@ class Strategy(StateHolder):
             total += value.detach()
         return total
 
+    def on_wholes(self, parts: Mapping[str, Tensor], change: Change) -> None:
+        """Apply `change` to the whole tensors that these are our parts of. Each is changed on one process."""
+        change(parts)
+
     def apply(self) -> None:
         self.optimizer.step()
         self.discard()
@@ -150,6 +158,19 @@ class Strategy(StateHolder):
     def discard(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
+
+
+def shared_out(
+    world: World, parts: Mapping[str, Tensor], change: Change, gather: Callable[[str], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Gather a whole tensor for each process at a time, let each change its own, and yield them all, changed."""
+    names = list(parts)
+    for start in range(0, len(names), world.size):
+        wholes = [(name, gather(name)) for name in names[start : start + world.size]]
+        change(dict(wholes[world.rank : world.rank + 1]))
+        for owner, (_, whole) in enumerate(wholes):
+            world.broadcast([whole], owner)
+        yield from wholes
 
 
 def elementwise(optimizer: Optimizer, user: str) -> Optimizer:

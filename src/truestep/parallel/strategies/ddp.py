@@ -1,6 +1,6 @@
 """Data parallelism: every process holds the whole model, and their gradients are summed once in each update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from truestep.core.errors import InputError
 from truestep.core.patching import assigned
 from truestep.core.state import Gradients
 from truestep.parallel.buckets import OverlappedSum
-from truestep.parallel.strategies.base import MicroBatch, Setup, Strategy
+from truestep.parallel.strategies.base import Change, MicroBatch, Setup, Strategy, shared_out
 
 
 class DataParallel(Strategy):
@@ -56,6 +56,10 @@ class DataParallel(Strategy):
     def reduce(self) -> Gradients:
         is_stale = self._sum.finish()
         return replace(super().reduce(), is_stale=is_stale)
+
+    def on_wholes(self, parts: Mapping[str, Tensor], change: Change) -> None:
+        for _ in shared_out(self.world, parts, change, parts.__getitem__):
+            pass
 
     def discard(self) -> None:
         self._sum.give_up()

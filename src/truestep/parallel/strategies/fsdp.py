@@ -18,7 +18,7 @@ from truestep.core.patching import wrap
 from truestep.core.precision import NORMS, cast_weights, in_fp32
 from truestep.core.state import Shard
 from truestep.core.weights import HALF
-from truestep.parallel.strategies.base import MicroBatch, OptimizerFactory, Result, Setup
+from truestep.parallel.strategies.base import Change, MicroBatch, OptimizerFactory, Result, Setup, shared_out
 from truestep.parallel.strategies.sharded import Sharded
 from truestep.parallel.strategies.state import load_optimizer_state, optimizer_state
 
@@ -120,6 +120,10 @@ class FullySharded(Sharded):
 
     def own_slice(self, name: str, whole: Tensor) -> Tensor:
         return whole[self._rows(len(whole))]
+
+    def on_wholes(self, parts: Mapping[str, Any], change: Change) -> None:
+        for name, whole in shared_out(self.world, parts, change, lambda name: parts[name].full_tensor()):
+            _local(parts[name]).copy_(self.own_slice(name, whole))
 
     def discard(self) -> None:
         self._reshard()

@@ -4,11 +4,12 @@ The other strategy runs once for each part, among the processes that hold it, an
 Weights stay plain tensors, so that adapters and kernels work on them. Activations pass through DTensor to be summed.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Literal, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,7 +21,7 @@ from truestep.core.state import Gradients, Shard
 from truestep.core.weights import is_stored
 from truestep.parallel.buckets import sum_tensors
 from truestep.parallel.group import Slice, TorchWorld, combine
-from truestep.parallel.strategies.base import OptimizerFactory, Setup, Strategy, elementwise
+from truestep.parallel.strategies.base import Change, OptimizerFactory, Setup, Strategy, elementwise, shared_out
 from truestep.parallel.world import World
 
 
@@ -76,7 +77,23 @@ class TensorParallel(Strategy):
         return DTensor.from_local(output, self.mesh, [Partial()], run_check=False).full_tensor()
 
     def make_optimizer(self, optimizer: Optimizer | OptimizerFactory) -> Optimizer:
-        return elementwise(super().make_optimizer(optimizer), "--tensor-parallel")
+        made = super().make_optimizer(optimizer)
+        return made if hasattr(made, "on_wholes") else elementwise(made, "--tensor-parallel")
+
+    def on_wholes(self, parts: Mapping[str, Tensor], change: Change) -> None:
+        super().on_wholes(parts, partial(self._among_peers, change))
+
+    def _among_peers(self, change: Change, parts: Mapping[str, Tensor]) -> None:
+        def joined(name: str) -> Tensor:
+            if (split := self.plan.splits.get(name)) is None:
+                return parts[name]
+            each = [torch.empty_like(parts[name], memory_format=torch.contiguous_format) for _ in range(self.parts)]
+            dist.all_gather(each, parts[name].contiguous(), self.peers)
+            return split.join(each)
+
+        for name, whole in shared_out(_Peers(self.peers, self._whole.device), parts, change, joined):
+            if split := self.plan.splits.get(name):
+                parts[name].copy_(split.take(whole, self.part))
 
     def reduce(self) -> Gradients:
         gradients = super().reduce()
@@ -103,6 +120,18 @@ class TensorParallel(Strategy):
 
     def load_state(self, state: Mapping[str, Tensor], *, optimizer: bool = True) -> None:
         super().load_state(_Parts(state, self.plan, self.part), optimizer=optimizer)
+
+
+class _Peers(World):
+    """The processes that hold the parts of one model."""
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        super().__init__(device)
+        self.process_group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
+
+    def broadcast(self, tensors: Iterable[Tensor], source: int = 0) -> None:
+        for tensor in tensors:
+            dist.broadcast(tensor, group=self.process_group, group_src=source)
 
 
 class _Parts(Mapping[str, Tensor]):

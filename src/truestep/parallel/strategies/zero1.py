@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from truestep.core.state import Shard
-from truestep.parallel.strategies.base import Setup
+from truestep.parallel.strategies.base import Change, Setup
 from truestep.parallel.strategies.ddp import DataParallel
 from truestep.parallel.strategies.state import load_optimizer_state, optimizer_state
 
@@ -27,6 +27,9 @@ class Zero1(DataParallel):
         self._foreign = [parameter for name, parameter in self.parameters.items() if name not in self._own]
         for parameter in self._foreign:
             self.optimizer.state.pop(parameter, None)
+
+    def on_wholes(self, parts: Mapping[str, Tensor], change: Change) -> None:
+        change(parts)  # It steps only those that it owns.
 
     def apply(self) -> None:
         for parameter in self._foreign:

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,14 +18,27 @@ from truestep.core.errors import InputError, first_line
 from truestep.core.messages import say
 from truestep.readers.formats.cells import LINE_TOO_LONG, MAX_LINE
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BLOCK = 1 << 17
+COMPRESSED = (".gz", ".zst")
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\x28\xb5\x2f\xfd": zstd.open}  # By a file's first bytes.
+
+
+def suffix_of(path: str | os.PathLike[str]) -> str:
+    """Return the suffix that tells a file's format, whether or not it is compressed."""
+    name = Path(os.fspath(path).lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSED else name).suffix
 
 
 class File:
     def __init__(self, path: str | os.PathLike[str], encoding: str | None = None) -> None:
         self.name = os.fspath(path)
         self.path = Path(path).expanduser()
-        self.suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        self.suffix = suffix_of(self.path)
         self._encoding = encoding
         if not os.path.isfile(self.path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
             found = os.path.exists(self.path)  # noqa: PTH110
@@ -38,8 +52,9 @@ class File:
     def binary(self) -> Iterator[Any]:
         try:
             with self.path.open("rb") as stream:
-                yield gzip.GzipFile(fileobj=stream) if stream.peek(2).startswith(b"\x1f\x8b") else stream
-        except (OSError, EOFError, zlib.error) as error:
+                unpack = next((one for magic, one in _UNPACKERS.items() if stream.peek(4).startswith(magic)), None)
+                yield unpack(stream) if unpack else stream
+        except (OSError, EOFError, zlib.error, zstd.ZstdError) as error:
             raise InputError(f"{self.name} cannot be read: {first_line(error)}.") from error
 
     @contextmanager

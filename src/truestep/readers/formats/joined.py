@@ -9,8 +9,8 @@ from truestep.readers.formats.cells import listing
 from truestep.readers.formats.tables import Row, Table
 
 
-def joined(tables: Sequence[Table]) -> Table:
-    """Columns match by name, and are spelt as in the first table that has them. Each row knows its file."""
+def joined(tables: Sequence[Table], owners: Sequence[int]) -> Table:
+    """Columns match by name, and are spelt as in the first table that has them. Each row knows its file and owner."""
     if len(tables) == 1:
         return tables[0]
     whole, renamings = replace(tables[0], name=_name(tables)), []
@@ -20,10 +20,10 @@ def joined(tables: Sequence[Table]) -> Table:
     empty = dict.fromkeys(whole.columns, "")
 
     def rows() -> Iterator[Row]:
-        for table, renaming in zip(tables, renamings, strict=True):
+        for table, renaming, owner in zip(tables, renamings, owners, strict=True):
             for row in table:
                 cells = {renaming.get(name, name): cell for name, cell in row.cells.items()}
-                yield row._replace(cells=empty | cells, file=table.name)
+                yield row._replace(cells=empty | cells, file=table.name, source=owner)
 
     told = (renaming[name] for table, renaming in zip(tables, renamings, strict=True) for name in table.label_columns)
     files: Any = {table.name: frozenset(renaming.values()) for table, renaming in zip(tables, renamings, strict=True)}

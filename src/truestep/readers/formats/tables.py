@@ -45,6 +45,7 @@ class Row(NamedTuple):
     objects: Mapping[str, Cells] = {}  # The fields that `cells` holds flattened, as they were.
     file: str | None = None  # Where a table is made of several.
     raw: Any = None  # As its source gave it, if that has types and nesting.
+    source: int = 0  # Which of the sources given it is from. A folder of shards is one.
 
     @property
     def place(self) -> str:

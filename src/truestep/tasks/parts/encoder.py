@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from truestep.core.errors import InputError, located
 from truestep.core.examples import Example, Part, Record, Schema
-from truestep.core.messages import Note, plural
+from truestep.core.messages import Note, plural, with_progress
 from truestep.core.pictures import PICTURES, View
 from truestep.data.tokens.framing import framing_of, stays_text
 from truestep.data.tokens.store import ExampleStore
@@ -50,21 +52,27 @@ class Encoder(Part):
             cure = " A model trained with --windows reads all of a text." if "windows" in self.takes else ""
             yield Note(f"{name}: {truncated:,} of {rows} truncated to {length} tokens.{cure}")
 
-    def __call__(self, records: Sequence[Record], name: str | None = None) -> Encoded:
-        """Tokenise a set of records."""
-        notes, cut = list[Note](), list[bool]()
+    def __call__(self, records: Sequence[Record], name: str | None = None, folder: Path | None = None) -> Encoded:
+        """Tokenise a set of records, in memory or into files in a `folder`."""
+        notes, cut, framed = list[Note](), bytearray(), list[str]()
+
+        pattern = cache(lambda: framing_of(self.tokenizer).pattern)  # A model of pictures has no tokenizer.
 
         def examples() -> Iterator[Example]:
-            for example, is_cut in self.encode(records, notes):
+            for example, is_cut in with_progress(self.encode(records, notes), "Tokenising", len(records)):
                 cut.append(is_cut)
                 if (record := records[example.row]).pictures:
                     with located(name, record.place):
                         example = example._replace(extras={**example.extras, PICTURES: self.views(example, record)})
+                elif found := pattern().search(_all_text(record)):
+                    framed.append(found[0])
                 yield example
 
-        store = ExampleStore(examples())
-        if not any(note.rewrites for note in notes):  # An encoder that renders conversations has looked itself.
-            notes.extend(_framing([one for one in records if not one.pictures], self.tokenizer, name))
+        store = ExampleStore(examples(), folder)
+        # An encoder that renders conversations has looked itself.
+        if framed and not any(note.rewrites for note in notes):
+            finding = f"in {plural(len(framed), 'row')}, {stays_text(framed[0])}"
+            notes.append(Note(f"{name or 'the input'}: {finding}.", rewrites=True))
         return Encoded(store, sum(cut), [*notes, *self.describe_cuts(store, sum(cut), name)])
 
     def again(self, records: Sequence[Record]) -> ExampleStore:
@@ -107,10 +115,6 @@ def refuse_idle(encoder: Encoder | None, task: str, given: Mapping[str, Any]) ->
             raise InputError(refusal.format(task))
 
 
-def _framing(records: Sequence[Record], tokenizer: Any, name: str | None) -> Iterator[Note]:
-    def text(record: Record) -> str:
-        targets = record.target if isinstance(record.target, tuple) else (record.target,)
-        return "\n".join([*record.texts, *record.choices, *(one for one in targets if isinstance(one, str))])
-
-    if records and (found := list(filter(None, map(framing_of(tokenizer).pattern.search, map(text, records))))):
-        yield Note(f"{name or 'the input'}: in {plural(len(found), 'row')}, {stays_text(found[0][0])}.", rewrites=True)
+def _all_text(record: Record) -> str:
+    targets = record.target if isinstance(record.target, tuple) else (record.target,)
+    return "\n".join([*record.texts, *record.choices, *(one for one in targets if isinstance(one, str))])

@@ -31,13 +31,14 @@ def in_tiles(module: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwar
     """Wrap a module whose positional arguments are all [1, tokens, ...]. Any output but its first comes out as None."""
     if (call := current.call) is None or not isinstance(pack := call.inputs, Pack) or not pack.tiles:
         return stock(*args, **kwargs)
-    # Routers are read by hooks, which expect one call.
-    if (tokens := args[0].shape[1]) < 2 or "routing" in pack.outputs:
+    # Hooks expect one call: those that read the routers, and a user's on a gradient.
+    weights = [weight for weight in module.parameters() if weight.requires_grad]
+    has_hooks = any(weight._backward_hooks for weight in weights)
+    if (tokens := args[0].shape[1]) < 2 or "routing" in pack.outputs or has_hooks:
         return stock(*args, **kwargs)
     count = max(2, -(-tokens // tile_tokens(args[0].device)))
     spans = [slice(*ends) for ends in pairwise(np.linspace(0, tokens, count + 1, dtype=int).tolist())]
     tiles = _Tiles(partial(stock, **kwargs), pack._replace(tiles=False), spans)
-    weights = [weight for weight in module.parameters() if weight.requires_grad]
     output = _Tiled.apply(tiles, weights, *args, *weights)
     # Gradient checkpointing stops as soon as the input is saved again, so it is spared these if they end a block.
     with torch.no_grad():
