@@ -26,7 +26,7 @@ def save_start(text, folder):
     pieces = tokenizers.ByteLevelBPETokenizer()
     pieces.train([str(text)], vocab_size=VOCABULARY, special_tokens=["<end>"], show_progress=False)
     transformers.PreTrainedTokenizerFast(tokenizer_object=pieces._tokenizer, eos_token="<end>").save_pretrained(folder)
-    transformers.LlamaConfig(VOCABULARY, **SHAPE, bos_token_id=0, eos_token_id=0).save_pretrained(folder)
+    transformers.LlamaConfig(vocab_size=VOCABULARY, **SHAPE, bos_token_id=0, eos_token_id=0).save_pretrained(folder)
 
 
 def quietly(job, **settings):

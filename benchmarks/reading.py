@@ -35,7 +35,7 @@ def save_model(folder):
     import transformers
 
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(49152, **shape)).save_pretrained(folder)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=49152, **shape)).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
 
 

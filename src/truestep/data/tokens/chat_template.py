@@ -4,7 +4,6 @@ Nothing is assumed about a template. All is found by rendering conversations, so
 """
 
 import json
-import operator
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -56,7 +55,6 @@ class ChatTemplate:
             tokenizer.chat_template = "{{ bos_token }}" * begins + PLAIN_TEMPLATE
         self.tokenizer, self.date = tokenizer, date
         self.source = str(tokenizer.chat_template)  # Some tokenizers have a dict of several.
-        self._latest: list[tuple[Any, str]] = []
         self.reads_clock = "strftime_now" in self.source
         self.added_tokens = {token for token in tokenizer.get_added_vocab() if token.strip()}
 
@@ -115,16 +113,6 @@ class ChatTemplate:
         return lead if lead.isspace() else ""
 
     def render(self, conversation: Conversation, prompt: bool = False) -> str:
-        """Render a conversation. A row's checks ask for the same ones in turn, so the latest are kept."""
-        messages = list(conversation.messages)
-        for (known, tools, as_prompt), text in self._latest:
-            if as_prompt == prompt and tools is conversation.tools and _are_same(known, messages):
-                return text
-        text = self._render(conversation, prompt)
-        self._latest = [((messages, conversation.tools, prompt), text), *self._latest[:3]]
-        return text
-
-    def _render(self, conversation: Conversation, prompt: bool) -> str:
         has_calls = any(message.calls for message in conversation.messages)
         text = self._apply(conversation, prompt, has_calls and self._takes_arguments_as_text, self._needs_parts)
         pictures = [picture for message in conversation.messages for picture in message.pictures]
@@ -184,11 +172,6 @@ class ChatTemplate:
         from truestep.core.transformers_patches import patched  # It takes seconds to import.
 
         return patched("clock", datetime=SimpleNamespace(now=lambda: self.date))
-
-
-def _are_same(first: Sequence[Message], second: Sequence[Message]) -> bool:
-    """Go by identity, since equal values such as 1 and 1.0 are written otherwise."""
-    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _for_template(message: Message, arguments_as_text: bool) -> Json:
