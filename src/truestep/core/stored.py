@@ -24,10 +24,10 @@ def store(value: Any, folder: Path) -> None:
 
     def plain(value: Any) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, int, float, str):
-            return value
         if isinstance(value, np.generic):
             return value.item()
+        if value is None or isinstance(value, int | float | str):
+            return value
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             if (path := getattr(value, "filename", None)) is None or Path(path).parent != folder.resolve():
                 value.tofile(path := folder / next(names))

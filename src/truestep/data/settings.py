@@ -17,7 +17,7 @@ class MixSettings(Settings, title="data"):
 
     def check(self) -> None:
         train = getattr(self, "train", None)
-        count = 0 if train is None else len(in_pairs(sources_in(train)))
+        count = 0 if train is None or not self.mix else len(in_pairs(sources_in(train)))
         if self.mix and (len(self.mix) != count or count < 2):
             given = f"{plural(len(self.mix), 'weight')} for {plural(count, 'source')}"
             raise InputError(f"--mix takes a weight for each of two or more sources after --train; got {given}.")
