@@ -27,7 +27,6 @@ MODELLED = {
     "whole-8k": ("8B, all weights", 80, 8_000, {}),
 }
 ON_CPU = {
-    "no flag": {},
     "--gradient-checkpointing": {"gradient_checkpointing": True},
     "--offload on": {"offload": "on"},
 }
@@ -107,14 +106,15 @@ def modelled(name, folder):
 
 
 def on_cpu(name, folder):
-    seconds = []
+    from truestep.core.settings import OWNS_PROCESS
+
+    OWNS_PROCESS.set(True)  # As under the command, which tunes the allocator.
 
     def after_update(update):
-        seconds.append(update.seconds)
         raise Measured
 
     train(SMALL, CPU_TOKENS, folder, after_update, device="cpu", **LORA, **ON_CPU[name])
-    return f"| {name} | {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024:,} | {seconds[0]:.0f} |"
+    return f"| {name} | {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024:,} |"
 
 
 def main():
@@ -128,7 +128,7 @@ def main():
             print((on_cpu if options.one in ON_CPU else modelled)(options.one, Path(folder)))
         return 0
     if options.cpu:
-        print("| flag | peak, MiB | seconds |")
+        print("| flag | peak, MiB |")
     else:
         print("Modelled on a simulated H100. Nothing here is a measurement.\n")
         print("| work | card | tokens | seconds | in copies | share | with those hidden | peak GB | out of memory |")

@@ -9,13 +9,13 @@ import pytest
 import tiny
 import torch
 import transformers
-from compression import zstd
 from parallel.layouts import run_job
 from stages import load_splits
 
 import truestep
 from truestep.data.mixture import MixedPlan, Share
 from truestep.data.settings import DataSettings
+from truestep.readers.formats import files
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -43,7 +43,7 @@ def write(path, word, count):
         for at in range(count)
     )
     path.parent.mkdir(exist_ok=True)
-    with (zstd.open if path.suffix == ".zst" else open)(path, "wt") as file:
+    with (files.zstd.open if path.suffix == ".zst" else open)(path, "wt") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
 

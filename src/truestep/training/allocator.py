@@ -1,8 +1,8 @@
 """Keeps freed memory in the command's process while it trains on a CPU. A program that calls truestep is left alone.
 
 glibc hands large blocks back to the system as soon as they are freed, so each update would pay a page fault for every
-4 kB of its gradients and activations: about a tenth of the time on short texts. A large model computes far more for
-each page, and memory is what it lacks, so there the opposite is asked for.
+4 kB of its gradients and activations: about a tenth of the time on short texts. A large model or a long row computes
+far more for each page, and memory is what it lacks, so there the opposite is asked for.
 """
 
 import ctypes
@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
 from truestep.core.settings import OWNS_PROCESS
-from truestep.engine.engine import Engine
 from truestep.models.architectures import find_blocks
+from truestep.training.planning import PlannedEngine
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
 _KEEPING = {_TRIM_THRESHOLD: 2**31 - 1, _MMAP_MAX: 0}
@@ -25,13 +25,14 @@ _UPDATES_BETWEEN_TRIMS = 16
 
 
 @contextmanager
-def freed_memory_kept(engine: Engine) -> Iterator[Callable[[int], None]]:
+def freed_memory_kept(engine: PlannedEngine) -> Iterator[Callable[[int], None]]:
     """Tune the allocator for training, and yield a function to call with the number of each update."""
     if engine.device.type != "cpu":
         yield lambda step: None
         return
     weights = sum(weight.numel() for block in find_blocks(engine.model) for weight in block.parameters())
-    with _allocating(_RETURNING if weights > _LARGE or engine.settings.splits_weights else _KEEPING) as trim:
+    lacks_memory = weights > _LARGE or engine.settings.splits_weights or engine.saves_activations
+    with _allocating(_RETURNING if lacks_memory else _KEEPING) as trim:
         yield lambda step: trim() if step % _UPDATES_BETWEEN_TRIMS == 0 else None
 
 

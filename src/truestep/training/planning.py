@@ -31,6 +31,7 @@ class PlannedEngine(Engine):
 
     def __init__(self, spec: RunSpec, *args: Any, **kwargs: Any) -> None:
         self.spec = spec
+        self.saves_activations = False  # Whether the longest row takes any savings.
         super().__init__(spec.model, *args, **kwargs)
         if not isinstance(spec.loss, ExampleLoss):
             if self.settings.offload == "on":
@@ -60,7 +61,7 @@ class PlannedEngine(Engine):
             raise self._too_long(plan)
         if self.strategy.holds_host_state:
             say(f"Keeping the blocks' fp32 weights and optimizer state in host memory: {byte_size(fit.hosted)}.")
-        savings = plan.savings(longest)
+        self.saves_activations = any(savings := plan.savings(longest))
         if self.settings.offload == "on":
             say(f"Running with {savings}, as --offload asks.")
         elif savings != Savings(runner.recompute):
