@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import tempfile
+from functools import cache, partial
 from pathlib import Path
 
 import tokenizers
@@ -36,6 +37,14 @@ def quietly(job, **settings):
         return result.metrics, json.loads(Path(out, "result.json").read_text("utf-8"))["seconds"]["training"]
 
 
+def tuned(loss_at, lr):
+    """Halve or double the rate until both of its neighbours do worse. Return it and its loss."""
+    loss_at = cache(loss_at)
+    while (best := min((lr, lr / 2, lr * 2), key=loss_at)) != lr:
+        lr = best
+    return lr, loss_at(lr)
+
+
 def pretraining(options):
     text = data_folder() / "wikitext2" / "wiki.valid.raw"
     with tempfile.TemporaryDirectory() as model:
@@ -49,9 +58,9 @@ def pretraining(options):
             return scores["loss"]
 
         print("| optimizer | rate | updates | seconds | held-out loss |")
-        goal = min(loss_of("adamw", lr, options.steps) for lr in options.rates)
-        best = min(options.rates, key=lambda lr: loss_of("muon", lr, options.steps))
-        for share in (0.8, 0.7, 0.6, 0.5):  # Each with a whole schedule of its own.
+        goal = tuned(partial(loss_of, "adamw", steps=options.steps), 1.5e-3)[1]
+        best = tuned(partial(loss_of, "muon", steps=options.steps), 2.4e-2)[0]
+        for share in (0.7, 0.6, 0.5, 0.4, 0.3):  # Each with a whole schedule of its own.
             if loss_of("muon", best, round(share * options.steps)) > goal:
                 break
 
@@ -60,7 +69,7 @@ def fine_tuning(options):
     print("| optimizer | rate | seconds | accuracy | loss |")
     settings = {"model": SMALL_ENCODER, "glue": "mrpc", "data": data_folder() / "glue" / "MRPC", "select": "last"}
     for optimizer in ("adamw", "muon"):
-        for lr in options.rates:
+        for lr in (1e-4, 3e-4, 1e-3):
             scores, seconds = quietly(truestep.finetune, optimizer=optimizer, lr=lr, epochs=2, **settings)
             print(
                 f"| {optimizer} | {lr:g} | {seconds:.1f} | {scores['accuracy']:.3f} | {scores['loss']:.3f} |",
@@ -71,10 +80,8 @@ def fine_tuning(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=("pretrain", "finetune"))
-    parser.add_argument("--steps", type=int, default=300, help="of pretraining with AdamW")
-    parser.add_argument("--rates", type=float, nargs="+")
+    parser.add_argument("--steps", type=int, default=200, help="of pretraining with AdamW")
     options = parser.parse_args()
-    options.rates = options.rates or ([3e-3, 6e-3, 1.2e-2] if options.job == "pretrain" else [1e-4, 3e-4, 1e-3])
     (pretraining if options.job == "pretrain" else fine_tuning)(options)
 
 
