@@ -178,3 +178,26 @@ def test_runs_that_are_killed_at_random_moments_two_at_once_leave_no_wrong_cache
     )
     as_large()
     assert tokens_of(settings) == expected and not [path for path in held() if path.suffix]
+
+
+def test_the_key_follows_a_file_to_another_part_and_not_a_log_beside_it(settings, as_large, tmp_path):
+    for name, count in (("train/a.jsonl", 10), ("train/b.jsonl", 20), ("validation/c.jsonl", 30)):
+        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        chats(tmp_path / "set" / name, count)
+    as_large()
+    before = tokens_of(settings := settings | {"train": str(tmp_path / "set")})
+    (tmp_path / "set" / "train.log").write_text("step 1")
+    assert tokens_of(settings) == before and len(held()) == 1
+    (tmp_path / "set" / "train" / "b.jsonl").rename(tmp_path / "set" / "validation" / "b.jsonl")
+    assert tokens_of(settings) != before
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_prompts_are_held_out_and_cached(is_large, settings, as_large):
+    written(Path(settings["train"]), ({"prompt": f"{word} red", "answer": "1"} for word in tiny.WORDS[:20]))
+    if is_large:
+        as_large()
+    result = truestep.finetune(
+        **settings, reward=[lambda completions, **_: list(map(len, completions))], steps=1, max_new_tokens=2
+    )
+    assert result.details["examples"]["holdout"] and len(held()) == is_large

@@ -148,3 +148,14 @@ def test_glue_reads_both_of_mnlis_dev_files(tmp_path):
     assert splits.train[2] == Record(('"Open train', "second text"), 2, place="line 4")
     targets = {name: [record.target for record in records] for name, records in splits.evals.items()}
     assert list(targets.items()) == [("matched", [1]), ("mismatched", [2, 0])]
+
+
+def test_targets_that_cannot_be_hashed_are_held_out_in_their_order():
+    class Tied(dict):
+        def __lt__(self, other):
+            return self["answer"] < other["answer"]
+
+    plain = [Record((str(at),), at % 3) for at in range(90)]
+    tied = [record._replace(target=Tied(answer=record.target, more=record.texts)) for record in plain]
+    expected, found = ([one.texts for one in hold_out(records, 0.2, 0, lambda _: ())[1]] for records in (plain, tied))
+    assert found == expected

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 _FILE = "values.json"
-_MAPPED_FROM = 2**20  # Bytes.
+_IN_A_FILE_FROM, _MAPPED_FROM = 2**16, 2**20  # Bytes.
 
 
 class Unstorable(TypeError):
@@ -29,6 +29,8 @@ def store(value: Any, folder: Path) -> None:
         if value is None or isinstance(value, int | float | str):
             return value
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            if value.nbytes < _IN_A_FILE_FROM and not isinstance(value, np.memmap):
+                return {"numbers": [value.ravel().tolist(), value.dtype.str, value.shape]}
             if (path := getattr(value, "filename", None)) is None or Path(path).parent != folder.resolve():
                 value.tofile(path := folder / next(names))
             return {"array": [Path(path).name, value.dtype.str, value.shape]}
@@ -48,6 +50,8 @@ def restored(folder: Path) -> Any:
 
     def typed(tagged: dict[str, Any]) -> Any:
         ((tag, content),) = tagged.items()
+        if tag == "numbers":
+            return np.array(content[0], content[1]).reshape(content[2])
         if tag == "array":
             path, dtype, shape = folder / Path(content[0]).name, np.dtype(content[1]), tuple(content[2])
             is_large = path.stat().st_size >= _MAPPED_FROM

@@ -1,8 +1,10 @@
 """The rows that are set aside for evaluation when there is no file for it."""
 
+from array import array
 from collections import Counter
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,11 +54,14 @@ def held_rows(
     ends = np.cumsum(sizes)
     quotas = _quotas(leaders, sizes, sizes * wanted[sources] / counts[sources], past)
 
-    left, numbers, targets = Counter[int](), dict[Any, int](), np.empty(len(records), dtype=np.int64)
-    for row, record in enumerate(records):
-        left.update(classes(record))
-        targets[row] = numbers.setdefault(record.target, len(numbers))
-    ranks = np.argsort([numbers[target] for target in sorted(numbers)])[targets]
+    left = Counter[int]()
+
+    def targets() -> Iterator[Any]:
+        for record in records:
+            left.update(classes(record))
+            yield record.target
+
+    ranks = _ranks(targets())
     held = np.zeros(len(records), dtype=bool)
     staying = len(records)
 
@@ -91,6 +96,20 @@ def held_rows(
     if not held.any():
         any(take(leader) for leader in shuffled)
     return held
+
+
+def _ranks(targets: Iterable[Any]) -> Integers:
+    """Number the targets in ascending order, with one number for those that tie. Equal ones are held once."""
+    distinct, numbers, places = list[Any](), dict[Any, int](), array("q")
+    for target in targets:
+        place = len(distinct)
+        with suppress(TypeError):  # It cannot be hashed.
+            place = numbers.setdefault(target, place)
+        distinct += [target] * (place == len(distinct))
+        places.append(place)
+    order, ranks = sorted(range(len(distinct)), key=distinct.__getitem__), np.empty(len(distinct), dtype=np.int64)
+    ranks[order] = np.cumsum([0, *(distinct[one] < distinct[other] for one, other in pairwise(order))])
+    return ranks[np.asarray(places)]
 
 
 def _quotas(leaders: Integers, sizes: Integers, quotas: NDArray[np.float64], past: Past | None) -> NDArray[np.float64]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,7 +17,6 @@ from truestep.core.messages import plural
 from truestep.core.settings import Source
 from truestep.data.plan import Permutation
 from truestep.readers.formats.parallel import in_pairs
-from truestep.readers.formats.set_names import named_sets
 
 _LONGEST_PERIOD = 100_000
 
@@ -36,7 +36,11 @@ def shares_of(sources: Sequence[Source], weights: Sequence[float], rows_of: Call
 
 
 def holdout_names(sources: Sequence[Source]) -> list[str]:
-    return [f"holdout_{name}" for name in named_sets(tuple(sources))]
+    """Name each source's hold-out by the words of its path that the others lack, or else by its number."""
+    paths = [str(first) if isinstance(first, str | os.PathLike) else "" for first, *_ in in_pairs(sources)]
+    words = [re.findall(r"[^\W_]+", re.sub(r"(\.[a-z]+)+$", "", path.lower())) for path in paths]
+    names = ["_".join(word for word in own if not all(word in other for other in words)) for own in words]
+    return [f"holdout_{name if name and names.count(name) == 1 else at + 1}" for at, name in enumerate(names)]
 
 
 @dataclass(frozen=True)

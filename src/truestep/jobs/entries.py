@@ -1,9 +1,11 @@
 """Where the cache holds a job's tokenised rows: a key of all that they follow from."""
 
 import hashlib
+import os
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from truestep.jobs.job import Job
 from truestep.jobs.seen import inherited
 from truestep.models.loading import Pretrained
 from truestep.readers.formats.files import COMPRESSED, suffix_of
-from truestep.readers.formats.pictures import SUFFIXES
+from truestep.readers.formats.picture_folders import is_folder
 from truestep.readers.formats.shards import TABLES, files_of, is_path
 from truestep.tasks.table import TaskColumns, trained_for
 
@@ -55,15 +57,17 @@ class Entry:
 def entry_for(job: Job[Any]) -> Entry | None:
     """Work out the entry for a job's files, if they are large."""
     given = job.given
+    known = trained_for(job.pretrained)
+    files = partial(_files, label=known and known.label)
     sources = {name: sources_in(getattr(given, name) or ()) for name in _SOURCES}
-    if sum(map(_text_size, (path for one in sources["train"] for path in _files(one)))) < LARGE:
+    if sum(map(_text_size, (path for one in sources["train"] for path in files(one)))) < LARGE:
         return None
     everything = [source for own in sources.values() for source in own if not _is_nothing(source)]
-    stamps = {path: _stamp(path) for source in everything for path in _files(source)}
+    stamps = {path: _stamp(path) for source in everything for path in files(source)}
     # What rows in memory, a hub or a user's function give cannot be known beforehand, so nothing is used again.
     if given.map or job.migration.manifest or not all(map(is_path, everything)):
         return Entry(secrets.token_hex(12), _settings_digest(given), stamps)
-    contents = {name: [list(map(_content, _files(one))) for one in own] for name, own in sources.items()}
+    contents = {name: [_contents(files(one)) for one in own] for name, own in sources.items()}
     names = [Path(source).name for source in everything]  # Evaluation sets and languages are named for their files.
     seen, teacher = inherited(given), given.teacher and Pretrained(given.teacher).max_length(None)
     model = [*_of_model(job.pretrained), seen.trained.tobytes(), seen.held.tobytes(), teacher]
@@ -74,18 +78,25 @@ def _is_nothing(source: Source) -> bool:
     return isinstance(source, tuple) and not source
 
 
-def _files(source: Source) -> list[Path]:
-    """List the files that reading a source may open. A file of bare lines may have its other language beside it."""
-    files = files_of(source) if is_path(source) else []
+def _files(source: Source, label: str | None) -> list[Path]:
+    """List the files that reading a source may open. Beside bare lines may be those in a model's `label` language."""
+    files = [path for path in files_of(source) if path.is_file()] if is_path(source) else []
+    if is_folder(source):
+        return [path for path in files if suffix_of(path) in TABLES]
     if len(files) == 1 and suffix_of(files[0]) not in TABLES:
-        stem = files[0].name.partition(".")[0]
-        return sorted(path for path in files[0].parent.iterdir() if path.name.startswith(stem) and path.is_file())
+        beside = (path for path in sorted(files[0].parent.iterdir()) if f".{label}." in f".{path.name}.")
+        return [*files, *filter(Path.is_file, beside)]
     return files
 
 
+def _contents(files: list[Path]) -> list[tuple[tuple[str, ...], str]]:
+    """Digest files with the folders below their common one, which tell a training part from the others."""
+    depth = len(Path(os.path.commonpath([path.absolute().parent for path in files] or ["."])).parts)
+    return [(path.absolute().parts[depth - 1 :], _content(path)[1]) for path in files]
+
+
 def _text_size(path: Path) -> int:
-    is_text = suffix_of(path) not in SUFFIXES
-    return is_text * path.stat().st_size * (_UNPACKED if path.suffix in (*COMPRESSED, ".parquet") else 1)
+    return path.stat().st_size * (_UNPACKED if path.suffix in (*COMPRESSED, ".parquet") else 1)
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -1,8 +1,10 @@
 """Reads one table for a task: its columns, its labels and its records, with an account of every row."""
 
+import math
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,7 +54,7 @@ class Reading:
     notes: list[Note] = field(default_factory=list)  # On rows that are read otherwise than they are written.
     is_mixed: bool = False  # Whether some rows have other columns than the schema names.
     halves: list[str] = field(default_factory=list)  # The places of the records in which a text is empty.
-    _characters: int = 0
+    _characters: float = 0
 
     @property
     def schema(self) -> Schema:
@@ -63,10 +65,13 @@ class Reading:
         self.records.append(record)
         self.sources.append(source)
         self._characters += _RECORD_OVERHEAD + sum(map(len, record.texts))
-        if self._characters > IN_MEMORY_UP_TO and isinstance(self.records, list):
-            held, self.records = self.records, Spool()
-            for one in held:
-                self.records.append(one)
+        if self._characters > IN_MEMORY_UP_TO:
+            self._characters = -math.inf
+            with suppress(InputError):  # Without a cache to write to, they stay.
+                spool = Spool[Record]()
+                for one in self.records:
+                    spool.append(one)
+                self.records = spool
 
     def account(self) -> str:
         reasons = [f"{len(places):,} {reason} ({listing(places, 3)})" for reason, places in self.left_out.items()]

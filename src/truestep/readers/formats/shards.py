@@ -16,7 +16,8 @@ from truestep.readers.formats.pictures import SUFFIXES
 
 TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".xlsx")
 _DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_FOR_SCORING = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
+_SCORED = "test|testing|dev|val|valid|validation|eval|evaluation|h[eo]ld.?out"
+_FOR_SCORING = re.compile(rf"(?<![a-z])({_SCORED})(sets?|data|s)?(?![a-z])")
 
 
 def is_path(source: Source) -> bool:
