@@ -58,7 +58,7 @@ def entry_for(job: Job[Any]) -> Entry | None:
     """Work out the entry for a job's files, if they are large."""
     given = job.given
     known = trained_for(job.pretrained)
-    files = partial(_files, label=known and known.label)
+    files = partial(_files, label=known.label if known else None)
     sources = {name: sources_in(getattr(given, name) or ()) for name in _SOURCES}
     if sum(map(_text_size, (path for one in sources["train"] for path in files(one)))) < LARGE:
         return None
@@ -91,7 +91,7 @@ def _files(source: Source, label: str | None) -> list[Path]:
 
 def _contents(files: list[Path]) -> list[tuple[tuple[str, ...], str]]:
     """Digest files with the folders below their common one, which tell a training part from the others."""
-    depth = len(Path(os.path.commonpath([path.absolute().parent for path in files] or ["."])).parts)
+    depth = len(Path(os.path.commonpath([path.absolute().parent for path in files] or [Path()])).parts)
     return [(path.absolute().parts[depth - 1 :], _content(path)[1]) for path in files]
 
 
