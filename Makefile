@@ -42,6 +42,7 @@ reference: $(VENV)/.base
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/search.py speed
 	$(BIN)/python benchmarks/rewards.py
 	$(BIN)/python benchmarks/pictures.py speed
 	$(BIN)/python benchmarks/exactness.py

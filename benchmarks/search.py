@@ -1,110 +1,171 @@
-"""The embedding task on XQuAD's question-passage pairs, beside sentence-transformers. docs/embedding.md has the method.
+"""The search stack: scores of each step, speed beside sentence-transformers, and scale. docs/search.md has the method.
 
-    TRUESTEP_DATA=FOLDER python benchmarks/search.py TOOL [TOOL ...]
-    TRUESTEP_DATA=FOLDER python benchmarks/search.py --memory PAIRS [--max-length N]
-
-The folder holds xquad/xquad.en.json. The second form takes one update, and wants a process to itself.
+TRUESTEP_DATA=FOLDER python benchmarks/search.py scores|speed|scale [NAME ...]
 """
 
 import argparse
-import resource
-import sys
+import contextlib
+import io
+import json
+import multiprocessing
+import random
+import statistics
 import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from clock import Clock, show
+from speed import peak_memory
+from workloads import data_folder
 from xquad import articles_split, flat_questions
 
 import truestep
+from truestep.core.settings import OWNS_PROCESS
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-BATCH_SIZE, LR, EPOCHS = 32, 2e-5, 1
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+BATCH_SIZE, LR, ROUNDS = 32, 2e-5, 3
 
 
 def pairs(articles):
     return [{"query": row["question"], "positive": row["context"]} for row in flat_questions(articles)]
 
 
-def ours(train, folder, clock, **settings):
-    settings = {"batch_size": BATCH_SIZE, "epochs": EPOCHS, "lr": LR, "weight_decay": 0} | settings
-    return truestep.finetune(
-        model=MODEL, train=train, holdout=0, out=folder, callbacks=[clock.ours()], **settings
-    ).model
+def scores(name, folder):
+    """Every run takes the defaults, and trains on the whole file."""
+    train, test = map(pairs, articles_split(16))
+    if name == "faq":
+        train, test = (data_folder() / "small" / file for file in ("faq.csv", "faq-test.csv"))
+
+    def trained(title, model, **settings):
+        return truestep.finetune(model=model, train=train, holdout=0, out=folder / title, **settings).model
+
+    def report(title, model, **settings):
+        found = truestep.evaluate(model, test, **settings)
+        cells = (
+            "{:.3f} ({:.3f} to {:.3f})".format(found["metrics"][key], *found["intervals"][key])
+            for key in ("recall_at_1", "ndcg_at_10")
+        )
+        print(f"| {name} | {title} | {' | '.join(cells)} |", flush=True)
+
+    report("before training", EMBEDDER)
+    report("trained", trained("plain", EMBEDDER))
+    report("with --hard-negatives 3", mined := trained("mined", EMBEDDER, hard_negatives=3))
+    report("and the published reranker", mined, rerank=RERANKER, top=5)
+    report("and a trained reranker", mined, rerank=trained("reranker", RERANKER, hard_negatives=3), top=5)
 
 
-def peer(train, folder, clock, cached=False):
+def speed_rows(name):
+    """Some of XQuAD's pairs; for the reranker, half of them with another question's passage."""
+    rng, rows = random.Random(0), pairs(articles_split(48)[0])
+    sample = rng.sample(rows, 4 * BATCH_SIZE)
+    if name == "embedder":
+        return sample
+    return [
+        {"query": row["query"], "passage": (row if label else rng.choice(rows))["positive"], "label": label}
+        for row in sample[::2]
+        for label in (1, 0)
+    ]
+
+
+def ours(name, folder, clock):
+    OWNS_PROCESS.set(True)  # As under the command, which tunes the allocator.
+    model = EMBEDDER if name == "embedder" else RERANKER
+    settings = {"batch_size": BATCH_SIZE, "epochs": 1, "lr": LR, "holdout": 0}
+    truestep.finetune(model=model, train=speed_rows(name), out=folder, callbacks=[clock.ours()], **settings)
+
+
+def peer(name, folder, clock, cached=False):
     import datasets
     import sentence_transformers as st
+    from sentence_transformers import cross_encoder
     from sentence_transformers.sentence_transformer import losses
 
-    model = st.SentenceTransformer(MODEL, device="cpu")
-    loss = (
-        losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=8)
-        if cached
-        else losses.MultipleNegativesRankingLoss(model)
-    )
-    arguments = st.SentenceTransformerTrainingArguments(
-        str(folder),
-        per_device_train_batch_size=BATCH_SIZE,
-        num_train_epochs=EPOCHS,
-        learning_rate=LR,
-        warmup_steps=0.1,
-        use_cpu=True,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    dataset = datasets.Dataset.from_list(train)
-    st.SentenceTransformerTrainer(model, arguments, dataset, loss=loss, callbacks=[clock.trainers()]).train()
-    model.save(str(folder), create_model_card=False)
-    return folder
+    if name == "embedder":
+        model, kinds = (
+            st.SentenceTransformer(EMBEDDER),
+            (st.SentenceTransformerTrainer, st.SentenceTransformerTrainingArguments),
+        )
+        loss = losses.MultipleNegativesRankingLoss(model)
+        loss = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=8) if cached else loss
+    else:
+        model, kinds = st.CrossEncoder(RERANKER), (st.CrossEncoderTrainer, st.CrossEncoderTrainingArguments)
+        loss = cross_encoder.losses.BinaryCrossEntropyLoss(model)
+    micro = 8 if cached and name == "reranker" else BATCH_SIZE
+    arguments = {"per_device_train_batch_size": micro, "gradient_accumulation_steps": BATCH_SIZE // micro}
+    arguments |= {
+        "num_train_epochs": 1,
+        "learning_rate": LR,
+        "use_cpu": True,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    dataset = datasets.Dataset.from_list(speed_rows(name))
+    kinds[0](model, kinds[1](str(folder), **arguments), dataset, loss=loss, callbacks=[clock.trainers()]).train()
 
 
-TOOLS = {
-    "untrained": lambda *_: MODEL,
-    "truestep": ours,
-    "one-pass": lambda *given: ours(*given, micro_batch_size=BATCH_SIZE),
-    "peer": peer,
-    "peer-cached": lambda *given: peer(*given, cached=True),
+def peer_in_parts(name, folder, clock):
+    peer(name, folder, clock, cached=True)
+
+
+def timed(tool, name):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(said := io.StringIO()),
+        contextlib.redirect_stderr(said),
+    ):
+        tool(name, Path(folder), clock := Clock())
+    return clock.seconds, peak_memory()
+
+
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def speed(name, _):
+    tools = {"truestep": ours, "sentence-transformers": peer, "sentence-transformers, 8 at a time": peer_in_parts}
+    rounds = [[in_new_process(timed, tool, name) for tool in tools.values()] for _ in range(ROUNDS)]
+    for at, title in enumerate(tools):
+        seconds, peaks = zip(*(one[at] for one in rounds), strict=True)
+        leads = [own / one[0][0] for own, one in zip(seconds, rounds, strict=True)]
+        lead = f"{statistics.median(leads):.2f}x ({min(leads):.2f} to {max(leads):.2f})" if at else ""
+        print(f"| {name} | {title} | {statistics.median(seconds):.1f} s | {lead} | {max(peaks) / 1e6:,.0f} MB |")
+
+
+def searched(corpus):
+    OWNS_PROCESS.set(True)
+    truestep.evaluate(EMBEDDER, rows := pairs(articles_split(1)[0])[:50])  # Imports and warms up.
+    started = time.perf_counter()
+    truestep.evaluate(EMBEDDER, rows, corpus=corpus)
+    return {"seconds": time.perf_counter() - started, "peak MB": peak_memory() / 1e6}
+
+
+def scale(name, folder):
+    """The passages are 12 consecutive words of WikiText."""
+    words = (data_folder() / "wikitext2" / "wiki.valid.raw").read_text(encoding="utf-8").split()
+    starts = random.Random(0).sample(range(len(words) - 12), int(name))
+    corpus = folder / "corpus.jsonl"
+    corpus.write_text("".join(json.dumps({"text": " ".join(words[at : at + 12])}) + "\n" for at in starts))
+    show(f"{int(name):,} passages", in_new_process(searched, corpus))
+
+
+PARTS = {
+    "scores": (scores, ("faq", "xquad")),
+    "speed": (speed, ("embedder", "reranker")),
+    "scale": (scale, ("10000", "100000")),
 }
-
-
-def scores(model, test):
-    """By sentence-transformers, whichever tool trained the model."""
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
-
-    corpus = {row["positive"]: row["positive"] for row in test}
-    queries = {str(at): row["query"] for at, row in enumerate(test)}
-    relevant = {str(at): {row["positive"]} for at, row in enumerate(test)}
-    found = InformationRetrievalEvaluator(queries, corpus, relevant, mrr_at_k=[len(corpus)])(
-        SentenceTransformer(str(model), device="cpu")
-    )
-    return {name: 100 * found[f"cosine_{name}"] for name in ("recall@1", "recall@10", f"mrr@{len(corpus)}")}
-
-
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tools", nargs="*", metavar="TOOL", help=f"Any of {', '.join(TOOLS)}.")
-    parser.add_argument("--memory", type=int, metavar="PAIRS", help="The peak memory of one update of so many pairs.")
-    parser.add_argument("--max-length", type=int, help="For that update; the model's own if not given.")
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("names", nargs="*", help="some of the part's rows")
     options = parser.parse_args()
-    if unknown := set(options.tools) - set(TOOLS):
-        parser.error(f"there is no tool {min(unknown)}; choose from {', '.join(TOOLS)}")
-    train, test = map(pairs, articles_split(16))
-    if options.memory:
+    function, names = PARTS[options.part]
+    for name in options.names or names:
         with tempfile.TemporaryDirectory() as folder:
-            settings = {"batch_size": options.memory, "max_length": options.max_length, "epochs": None, "steps": 1}
-            ours(train + test, Path(folder), clock := Clock(), **settings)
-        show(f"one update of {options.memory}", {"peak MB": peak_megabytes(), "seconds": clock.seconds})
-    for name in options.tools:
-        with tempfile.TemporaryDirectory() as folder:
-            model = TOOLS[name](train, Path(folder), clock := Clock())
-            show(name, scores(model, test) | {"seconds": clock.seconds})
+            function(name, Path(folder))
 
 
 if __name__ == "__main__":

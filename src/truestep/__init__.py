@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from truestep.runs.reports.curves import plot_training_curves
     from truestep.runs.reports.history import save_training_history
     from truestep.serving.predictor import load
+    from truestep.serving.scoring import evaluate
 
 # Each name is imported when it is first used, so that the command line starts without torch.
 _HOMES = {
@@ -27,6 +28,7 @@ _HOMES = {
     "core.errors": ["InputError", "RunError"],
     "jobs.launch": ["compress", "finetune", "pretrain"],
     "serving.predictor": ["load"],
+    "serving.scoring": ["evaluate"],
     "lowrank.factorize": ["factorize"],
     "runs.reports.curves": ["plot_training_curves"],
     "runs.reports.history": ["save_training_history"],
@@ -50,6 +52,7 @@ __all__ = [
     "clip_grad_norm_factorized",
     "compress",
     "compute_metrics",
+    "evaluate",
     "evaluate_model",
     "factorize",
     "finetune",

@@ -20,10 +20,8 @@ import truestep
 from truestep.core.errors import InputError
 from truestep.readers.settings import ColumnSettings
 from truestep.serving.evaluate import evaluate
-from truestep.tasks.embedding import retrieval
-from truestep.tasks.embedding.pooling import Pooling
-from truestep.tasks.embedding.retrieval import Embedded, Pair, rank
-from truestep.tasks.embedding.sentence_files import Encoding
+from truestep.tasks.embedding.pooler import Pooler
+from truestep.tasks.embedding.retrieval import Embedded, Pair, RankScorer
 
 SETTINGS = {**plain.SGD, "holdout": 0, "device": "cpu", "epochs": 1, "dropout": 0}
 
@@ -104,7 +102,7 @@ def plain_update(folder, temperature=0.05):
     ],
 )
 def test_an_update_is_that_of_the_whole_batch(run, saved_model, monkeypatch, kind, settings):
-    monkeypatch.setattr(retrieval, "_SIMILARITIES_AT_ONCE", 40)
+    monkeypatch.setattr("truestep.tasks.search.best._SCORES_AT_ONCE", 40)
     out = run(saved_model(kind), **settings)
     loss, start, expected = plain_update(saved_model(kind), settings.get("similarity_temperature", 0.05))
     assert plain.update_error(start, plain.weights(out), expected) < 1e-4
@@ -134,13 +132,14 @@ def test_with_dropout_one_micro_batch_and_several_take_the_same_update(run, save
 def test_the_second_pass_makes_the_first_one_s_vectors_where_dropout_is_not_keyed(
     run, saved_model, monkeypatch, capsys
 ):
-    made, pool = [], Pooling.pool
-    monkeypatch.setattr(Pooling, "pool", lambda *given: made.append(pool(*given)) or made[-1])
+    made, pool = [], Pooler.forward
+    monkeypatch.setattr(Pooler, "forward", lambda *given: made.append(pool(*given)) or made[-1])
     monkeypatch.setattr("truestep.models.keyed.KeyedDropout.wrappers", lambda _: iter(()))
     run(saved_model(), dropout=0.2, micro_batch_size=2, no_packing=True)
     assert "cannot be keyed" in capsys.readouterr().err
-    assert [vectors.requires_grad for vectors in made[:8]] == [False] * 4 + [True] * 4
-    torch.testing.assert_close(made[:4], made[4:8])
+    made = made[: max(at for at, vectors in enumerate(made) if vectors.requires_grad) + 1][-8:]
+    assert [vectors.requires_grad for vectors in made] == [False] * 4 + [True] * 4
+    torch.testing.assert_close(made[:4], made[4:])
 
 
 @pytest.mark.slow
@@ -235,7 +234,7 @@ def with_modules(folder, *kinds, pooling=None):
 @pytest.mark.parametrize(
     ("more", "pooling", "message"),
     [
-        (["Dense"], {}, "modules Transformer, Pooling, Dense"),
+        (["LayerNorm"], {}, "modules Transformer, Pooling, LayerNorm"),
         ([], {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}, "pools by cls and max"),
         ([], None, "1_Pooling/config.json in its modules.json"),
         ([], ["mean"], "damaged"),
@@ -255,6 +254,7 @@ def test_other_tasks_start_from_a_search_model_as_from_any_body_and_it_from_thei
 
 def test_the_commands_score_the_whole_file_and_write_its_vectors(command, saved_model, tmp_path):
     rows, out = make_rows(24), tmp_path / "run"
+    rows[3]["query"] += " again"  # test_search.py has queries with several positives.
     file = plain.write_csv(tmp_path / "pairs.csv", rows)
     assert "task     embedding" in command("inspect", file, "--model", saved_model())[1]
     flags = ["--train", file, "--eval", file, "--out", out, "--micro-batch-size", 2, "--epochs", 1]
@@ -275,6 +275,7 @@ def test_the_commands_score_the_whole_file_and_write_its_vectors(command, saved_
     ranks = np.array(ranks)
     expected = {"loss": np.mean(losses), "mrr": np.mean(1 / ranks)}
     expected |= {"recall_at_1": np.mean(ranks == 1), "recall_at_10": np.mean(ranks <= 10)}
+    expected["ndcg_at_10"] = np.mean((ranks <= 10) / np.log2(1 + ranks))
     assert json.loads((out / "result.json").read_text())["metrics"] == pytest.approx(expected, rel=1e-4)
     assert json.loads(command("evaluate", out, file, "--json")[1])["metrics"] == pytest.approx(expected, rel=1e-4)
     assert f"rank {ranks.max()}:" in (out / "report.html").read_text()
@@ -295,8 +296,8 @@ def test_the_commands_score_the_whole_file_and_write_its_vectors(command, saved_
 
 def test_a_model_that_gives_every_text_one_vector_ranks_each_positive_last():
     rows = [Embedded(Pair(f"q{at}", f"p{at}", (f"p{at}",)), np.ones((2, 1), dtype=np.float32)) for at in range(12)]
-    assert rank(rows, Encoding()).metrics() == pytest.approx(
-        {"loss": np.log(12), "mrr": 1 / 12, "recall_at_1": 0, "recall_at_10": 0}
+    assert RankScorer().metrics(RankScorer().collect(rows, None), 0) == pytest.approx(
+        {"loss": np.log(12), "mrr": 1 / 12, "recall_at_1": 0, "recall_at_10": 0, "ndcg_at_10": 0}
     )
 
 
@@ -331,7 +332,7 @@ def test_rows_with_labels_of_their_own_need_the_flag(capsys):
     ("train", "settings", "message"),
     [
         (ROWS, {"method": "rdrop"}, "--method does not combine"),
-        (ROWS, {"teacher": "other"}, "--teacher does not combine"),
+        ([row | {"negative": ""} for row in ROWS], {"teacher": "other"}, "each row has one"),
         (ROWS, {"pooling": "mean"}, "pools as the model's own files say"),
         ([row | {"negative": ""} for row in ROWS], {"batch_size": 1}, "nothing to tell apart"),
         (plain.rows(), {"task": "embedding"}, 'needs the columns "query" and "positive"'),

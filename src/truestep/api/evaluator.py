@@ -82,7 +82,7 @@ class TensorEvaluator(Evaluator):
         labels = self.supervised.labels(micro_batch) if wanted else None
         return losses, None if labels is None else (_on_host(logits), labels.cpu())
 
-    def summarise(self, kept: list[Scored], loss: float) -> Evaluation:
+    def summarise(self, kept: list[Scored], loss: float, engine: Engine | None) -> Evaluation:
         if kept and all(scored is not None for scored in kept):
             logits, labels = concatenate(kept)
             metrics = _call(self.compute_metrics or metrics_of, Predictions(logits.numpy(), labels.numpy()))

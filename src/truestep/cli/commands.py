@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from truestep.cli import summary
 from truestep.cli.flags import Parser
-from truestep.core.errors import InputError
 from truestep.core.messages import is_main_process, plural
 from truestep.core.settings import Settings
 from truestep.jobs.launch import launch
 from truestep.jobs.settings import JOBS
 from truestep.models.settings import GenerationSettings, ModelSettings
 from truestep.runs.files import to_json
-from truestep.serving.settings import BenchSettings, LengthSettings, ScoringSettings
+from truestep.serving.scoring import evaluate
+from truestep.serving.settings import BenchSettings, EvaluationSettings, SearchSettings
 from truestep.tasks.table import TaskColumns
 
 Given = dict[str, Any]
@@ -55,13 +55,8 @@ def _run_job(job: str, /, config: str | None, **given: Any) -> None:
         print(summary.of_run(result))
 
 
-def _evaluate(as_json: bool, scoring: ScoringSettings, mistakes: str | None, **given: Any) -> None:
-    if scoring.reward and mistakes:
-        raise InputError("--mistakes has no effect with --reward, which judges answers and no labels.")
-    if scoring.reward:
-        scores = _call("serving.rewarded:evaluate_rewards", settings=scoring, **given)
-    else:
-        scores = _call("serving.evaluate:evaluate", generation=scoring.generation, mistakes=mistakes, **given)
+def _evaluate(as_json: bool, model: str, file: str, **given: Any) -> None:
+    scores = evaluate(model, file, **given)
     print(to_json(scores) if as_json else summary.of_evaluation(scores))
 
 
@@ -83,14 +78,13 @@ _MODEL = _argument("model", _ANY_MODEL, "MODEL")
 _JSON = _argument("--json", "Print the result as JSON.", action="store_true", dest="as_json")
 _PICKLE = _argument("--allow-pickle", ModelSettings.rules("allow_pickle").help, action="store_true", dest=PICKLE_FLAG)
 _DEVICE = _argument("--device", "cpu, cuda, cuda:N or mps. [auto]", default="auto")
-_ON_ROWS = [_MODEL, _argument("file", "The rows to run it on.", "FILE"), _DEVICE, _PICKLE]
+_FILE = _argument("file", "The rows to run it on.", "FILE")
 
 _DEMO = [
     _argument("--out", "The run folder. [runs/demo]", "DIR"),
     _argument("--model", "Another model to start from, such as a local folder."),
     _PICKLE,
 ]
-_EVALUATE = [_argument("--mistakes", "List the rows with their lines, the least believed label first.", "OUT.csv")]
 _PREDICT = [
     _argument("--out", "The .csv, .tsv or .jsonl file to write.", "FILE", required=True),
     _argument("--probabilities", "Add each label's probability.", action="store_true"),
@@ -143,15 +137,14 @@ COMMANDS = {
         "Score a model on a labelled file.",
         "MODEL FILE [options]",
         _evaluate,
-        [*_ON_ROWS, *_EVALUATE, _JSON],
-        {"columns": TaskColumns, "scoring": ScoringSettings, "lengths": LengthSettings},
+        [_MODEL, _FILE, _JSON, lambda parser: parser.add_settings(EvaluationSettings)],
     ),
     "predict": Command(
         "Write a model's answer for each row.",
         "MODEL FILE --out FILE [options]",
         _predict,
-        _ON_ROWS + _PREDICT,
-        {"columns": TaskColumns, "generation": GenerationSettings},
+        [_MODEL, _FILE, *_PREDICT, _DEVICE, _PICKLE],
+        {"columns": TaskColumns, "generation": GenerationSettings, "search": SearchSettings},
     ),
     "inspect": Command(
         "Show how a file is read.",

@@ -9,7 +9,18 @@ from typing import Any, Literal, NoReturn
 from truestep.core.errors import InputError
 from truestep.core.settings import Settings, flag, suggestion, type_of, without_none
 
-_ORDER = ["model", "data", "corpus", "columns", "generation", "compression", "training", "optimizer", "clipping"]
+_ORDER = [
+    "model",
+    "data",
+    "corpus",
+    "columns",
+    "search",
+    "generation",
+    "compression",
+    "training",
+    "optimizer",
+    "clipping",
+]
 _ORDER += ["methods", "hardware", "precision", "run"]
 
 
@@ -79,5 +90,5 @@ def _shape(field: dataclasses.Field[Any]) -> dict[str, Any]:
         return {"nargs": "?", "const": True, "metavar": "false"}  # The value turns off a switch that a file turns on.
     if field.metadata["rules"].several:
         return {"metavar": metavar_of(field), "nargs": "+", "action": _Once}
-    many = {"nargs": "+", "action": "extend"} if typing.get_origin(field.type) is tuple else {}
+    many = {"nargs": "+", "action": "extend"} if typing.get_origin(without_none(field.type)) is tuple else {}
     return {"metavar": metavar_of(field), **many}

@@ -11,6 +11,8 @@ from truestep.tasks.table import CORPUS_TASKS
 if TYPE_CHECKING:
     from truestep.training.result import RunResult
 
+_WIDTH = 120  # A wider table of scores is turned, to a line for each metric.
+
 
 def of_run(result: "RunResult") -> str:
     details, model = result.details, shlex.quote(str(result.model))
@@ -37,6 +39,8 @@ def of_run(result: "RunResult") -> str:
 
 def of_evaluation(scores: Mapping[str, Any]) -> str:
     lines, title = [], plural(scores["examples"], "example")
+    if scores.get("queries", scores["examples"]) != scores["examples"]:
+        title = f"{plural(scores['queries'], 'query', 'queries')} in {title}"
     if unseen := scores.get("unseen"):
         if unseen["metrics"]:
             count = plural(unseen["examples"], "unseen example")
@@ -74,6 +78,8 @@ def _scores(sets: Sequence[ScoredSet]) -> list[str]:
         if one.before:
             rows.append(["  before training", *(_number(one.before.get(name)) for name in names)])
     lines = aligned(rows)
+    if len(lines[0]) > _WIDTH:
+        lines = aligned([[cell.strip() for cell in column] for column in zip(*rows, strict=True)])
     for one in sets:
         if one.unseen and one.examples:
             seen = one.examples - (one.unseen.examples or 0)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.integer]
 IGNORED = -100  # The label that stock transformers leaves out of a loss.
+POOLER = "text_pooler"  # The name of an embedding model's last module, which has files of its own.
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ class Head:
     causal: bool = False  # Each position predicts the token after it.
     encoder_decoder: bool = False  # An example's first sequence goes to the encoder, and its second is written.
     problem_type: str | None = None  # What stock transformers calls the loss, in the saved config.
-    bare: bool = False  # No layer at all: the outputs are the body's last states.
+    bare: bool = False  # The stock model has no layer for it.
+
+    def complete(self, model: Any, pretrained: Any) -> None:
+        """Add to a stock model that has just been loaded the modules that transformers does not have."""
 
 
 class Record(NamedTuple):

@@ -1,12 +1,12 @@
 """Digests by which a row is known again in another file, without its text being kept."""
 
-import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truestep.core.examples import Record
+from truestep.readers.passages import digest
 
 Digests = NDArray[np.uint64]
 
@@ -30,5 +30,4 @@ def among(rows: Digests, known: Digests) -> NDArray[np.bool_]:
 
 
 def _digest(texts: Sequence[str]) -> int:
-    text = " ".join(" ".join(texts).casefold().split())
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest(), "little")
+    return digest(" ".join(texts))

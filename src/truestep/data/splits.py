@@ -93,7 +93,8 @@ def load_splits(
     def read(source: Source) -> Reading:
         # Indices mean something only in the order of a model's labels, not in the order that we gave to new ones.
         indexed = known is not None and schema.labels == known.labels
-        return read_like(source, reader, ColumnSettings(encoding=settings.encoding, map=settings.map), indexed=indexed)
+        shared = ColumnSettings(encoding=settings.encoding, map=settings.map, corpus=settings.corpus)
+        return read_like(source, reader, shared, indexed=indexed)
 
     readings = {name: read(source) for name, source in sources.items()}
     test = None if settings.test is None else read(settings.test)

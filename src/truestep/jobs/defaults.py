@@ -69,7 +69,7 @@ def _selection(given: FinetuneSettings, prepared: Prepared) -> str:
 
 def _announce(chosen: dict[str, Any]) -> None:
     """Print the numbers always, and a choice where it is not the plain one."""
-    shown = {name: value for name, value in chosen.items() if value not in ("random", "stock", "best")}
+    shown = {name: value for name, value in chosen.items() if value not in ("random", "stock", "best", None)}
     flags = [f"{flag(name)} {value if isinstance(value, str) else format(value, 'g')}" for name, value in shown.items()]
     if flags:
         say(f"Derived from the data and the model: {' '.join(flags)}")

@@ -20,13 +20,14 @@ from truestep.models.loading import Pretrained
 from truestep.readers.formats.files import COMPRESSED, suffix_of
 from truestep.readers.formats.picture_folders import is_folder
 from truestep.readers.formats.shards import TABLES, files_of, is_path
+from truestep.readers.qrels import files_of_texts
 from truestep.tasks.table import TaskColumns, trained_for
 
 LARGE = 2**25  # Bytes of training files. Smaller ones are read again each time, and leave nothing behind.
 _UNPACKED = 4  # How much larger a compressed file's text is, roughly.
 _SOURCES = ("train", "eval", "test")
 _SETTINGS = sorted(
-    {*DataSettings.names(), *TaskColumns.names(), "seed", "max_image_size"} - {*_SOURCES, "chat_template"}
+    {*DataSettings.names(), *TaskColumns.names(), "seed", "max_image_size"} - {*_SOURCES, "corpus", "chat_template"}
 )
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "numpy", "chardet", "clevercsv")
 
@@ -62,6 +63,7 @@ def entry_for(job: Job[Any]) -> Entry | None:
     sources = {name: sources_in(getattr(given, name) or ()) for name in _SOURCES}
     if sum(map(_text_size, (path for one in sources["train"] for path in files(one)))) < LARGE:
         return None
+    sources["texts"] = files_of_texts([one for own in sources.values() for one in own], given.corpus)
     everything = [source for own in sources.values() for source in own if not _is_nothing(source)]
     stamps = {path: _stamp(path) for source in everything for path in files(source)}
     # What rows in memory, a hub or a user's function give cannot be known beforehand, so nothing is used again.

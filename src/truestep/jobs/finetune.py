@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from truestep.core.callbacks import Callback
 from truestep.core.messages import show
+from truestep.jobs.candidates import with_candidates
 from truestep.jobs.defaults import complete_settings
 from truestep.jobs.fit import plan_run
 from truestep.jobs.head import score_head, start_head
@@ -29,16 +30,15 @@ def finetune(given: FinetuneSettings, callbacks: Sequence[Callback] = ()) -> Run
 def plan_finetune(given: FinetuneSettings) -> RunSpec:
     if (task := sampling_task(given)) is not None:
         return plan_sampled(given.replace(task=task), plan_prepared)
-    return plan_prepared(job := open_job(given), prepare(job))
+    return plan_prepared(job := open_job(given), with_candidates(job, prepare(job)))
 
 
 def plan_prepared(job: Job[FinetuneSettings], prepared: Prepared) -> RunSpec:
     settings, (_, data, loaded) = complete_settings(job.given, prepared), prepared
     before = score_head(settings, prepared) if loaded.added and (data.evals or data.test) else None
     show(start_head(settings, prepared))
-    can_do_task = prepared.task.head.bare or not (loaded.new or loaded.added)
     spec = plan_run(job, settings, with_options(job, settings, prepared))
-    return replace(spec, scores_start=can_do_task, before=before)
+    return replace(spec, scores_start=prepared.can_do_task, before=before)
 
 
 def with_options(job: Job[FinetuneSettings], settings: FinetuneSettings, prepared: Prepared) -> Prepared:

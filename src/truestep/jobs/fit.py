@@ -22,6 +22,7 @@ from truestep.jobs.seen import record_rows
 from truestep.jobs.settings import JobSettings
 from truestep.models.conversion.kind import attention_of
 from truestep.parallel.join import join
+from truestep.runs.files import write_whole
 from truestep.runs.folder import RunFolder
 from truestep.serving.generated import with_text_scores
 from truestep.tasks.parts.scorer import Outcome
@@ -58,13 +59,17 @@ def plan_run(job: Job[Any], settings: JobSettings, prepared: Prepared, teacher: 
     loss, lora, notes = task_loss(prepared.loaded, training, samples, settings, data.train, teacher)
     if difference:
         notes.insert(0, Note(f"{difference}. The run trains with the second.", "warning"))
-    contents = job.migration.contents(_digests(data), data.notes, model)  # Taken now, while the model is whole.
+    contents = job.migration.contents(
+        _digests(data) | task.scorer.digests, data.notes, model
+    )  # Taken now, while the model is whole.
     contents |= join(settings).on_main(lambda: _source_digests(settings))
     evaluator = TaskEvaluator(loss.runner, task)
 
     def begin(engine: Engine, folder: RunFolder | None, steps: int) -> None:
         if folder is not None:
             engine.world.on_main(lambda: record_rows(settings, data.digests, plan, steps, folder.path))
+            for name, text in data.files.items():
+                engine.world.on_main(partial(write_whole, folder.path / name, text))
         sets = [data.train, *data.evals.values(), data.test, *data.unseen.values()]
         fill_references(evaluator, plan, sets, engine, folder, steps)
 

@@ -81,6 +81,8 @@ def _read(job: Job[FinetuneSettings]) -> tuple[Data, Integers, list[Examples]]:
             f"--folds does not combine with the {task.name} task, whose runs would each score every row with "
             "the starting model again. Give --eval or --holdout."
         )
+    if task.has_vectors and job.given.teacher:
+        raise InputError("--folds does not combine with a reranker for a --teacher. Give --eval or --holdout.")
     if lonely := classes_in_one_fold(splits.train, folds, reader.classes):
         names = listing([splits.schema.labels[index] for index in lonely])
         warn(f"some classes have all their rows in one fold, whose model cannot learn them: {names}.")

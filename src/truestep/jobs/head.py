@@ -75,7 +75,7 @@ def score_head(settings: FinetuneSettings, prepared: Prepared) -> dict[str, Any]
     task, data, loaded = prepared
 
     def score() -> dict[str, Any]:
-        evaluator = TaskEvaluator(_own_runner(settings, loaded.model, [data.train[0]]), task)
+        evaluator = TaskEvaluator(own_runner(settings, loaded.model, [data.train[0]]), task)
         evaluations = {name: evaluator(examples).metrics for name, examples in data.evals.items()}
         scores = {"evaluations": evaluations, "test": data.test and evaluator(data.test).metrics}
         loaded.model.cpu()
@@ -84,8 +84,8 @@ def score_head(settings: FinetuneSettings, prepared: Prepared) -> dict[str, Any]
     return join(settings).on_main(score)
 
 
-def _own_runner(settings: FinetuneSettings, model: Any, samples: Sequence[Example]) -> Runner:
-    # A model that is about to be split may not fit on one device.
+def own_runner(settings: FinetuneSettings, model: Any, samples: Sequence[Example]) -> Runner:
+    """Run the starting model on this process alone. One that is about to be split may not fit on one device."""
     device = torch.device("cpu") if settings.splits_weights else join(settings).device
     return choose_runner(model.to(device), samples[:3], device, packing=not settings.no_packing)
 
@@ -120,7 +120,7 @@ def _probe(settings: FinetuneSettings, prepared: Prepared) -> dict[str, Tensor]:
     part = "classes" if kept else "head"
     say(f"Fitting the new {part} to the frozen model on {plural(len(sample), 'row')} (--head-init).")
 
-    runner = _own_runner(settings, model, sample)
+    runner = own_runner(settings, model, sample)
     name, output = linear_layers(model)[-1]
     limit, changed = Limit(settings.micro_batch_size), dict(output.named_parameters(name))
     if settings.pooling == "mean" and not settings.lora_rank and not kept:

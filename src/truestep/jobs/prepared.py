@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ from truestep.core.errors import InputError
 from truestep.core.examples import Example, Examples, Record, Schema, targets_of
 from truestep.core.messages import Note, recorded, say, show
 from truestep.core.pictures import first_pictured
-from truestep.core.settings import flag
+from truestep.core.settings import flag, sources_in
+from truestep.core.spool import Spool
 from truestep.core.stored import Unstorable, restored, store
 from truestep.data.digests import row_digests
 from truestep.data.mixture import Share
@@ -24,6 +26,9 @@ from truestep.models.averaging import fit_averaging
 from truestep.models.embedded import EmbeddedTokens
 from truestep.models.loading import Loaded, Pretrained
 from truestep.parallel.join import join
+from truestep.readers.formats.tables import name_of
+from truestep.readers.passages import Passage, Passages, corpus_for, read_passages
+from truestep.serving.search import refuse_unranked, searching
 from truestep.tasks.parts.encoder import refuse_idle
 from truestep.tasks.parts.head import HEADLESS
 from truestep.tasks.sampled.answers import Taught
@@ -51,6 +56,7 @@ class Data:
     notes: Sequence[Note] = ()
     is_mixed: bool = False  # Whether some rows have other columns than the schema names.
     shares: Sequence[Share] = ()  # Of a mixture.
+    files: Mapping[str, str] = field(default_factory=dict)  # For the run folder: what models have added to the rows.
 
     @property
     def pictured(self) -> list[Example]:
@@ -68,6 +74,11 @@ class Prepared(NamedTuple):
     task: Task
     data: Data
     loaded: Loaded
+
+    @property
+    def can_do_task(self) -> bool:
+        """Whether the starting model's answers mean anything."""
+        return self.task.head.bare or not (self.loaded.new or self.loaded.added)
 
 
 def prepare(job: RowJob) -> Prepared:
@@ -158,6 +169,7 @@ def load_model_for(job: RowJob, data: Data) -> Prepared:
             "Give it answers to learn: a file of chats, or --task chat --label COLUMN."
         )
     is_extended = old and old.labels and old.is_part_of(schema) and given.new_classes == "add"
+    task = _with_passages(given, task, data) if task.searcher else task
     added = len(schema.labels) - len(old.labels) if old and is_extended else 0
     replacing = [] if added else _other_head(old, task)
     # A rate that is the task's default holds for this run alone, and stays out of the saved config.
@@ -176,6 +188,23 @@ def load_model_for(job: RowJob, data: Data) -> Prepared:
         if examples is not None:
             embedded.check(examples, name)
     return Prepared(task, data, replace(loaded, notes=notes))
+
+
+def _with_passages(given: Any, task: Task, data: Data) -> Task:
+    """Give a search task its corpus, and refuse a set with nothing to rank."""
+    assert task.searcher
+    corpus, mines = corpus_for(given.train, given.corpus), getattr(given, "hard_negatives", None)
+    passages = Passages() if corpus is None else read_passages(corpus, given.encoding)
+    if mines and not task.has_vectors:  # As the training queries do, those that are scored get their candidates here.
+        own = (text for target in targets_of(data.train) for text, _ in task.searcher.judged(target)[1])
+        passages = Passages.of(chain(map(Passage, own), passages.items), Spool())
+    if not mines:
+        name = ", ".join(map(name_of, sources_in(given.train)))
+        refuse_unranked(task, data.train, name, "Add some with --hard-negatives 3, or as rows.")
+    for name, examples in [*data.evals.items(), ("the test data", data.test)]:
+        if examples is not None and not passages.items:
+            refuse_unranked(task, examples, name, "Give other rows to score, or a --corpus to take passages from.")
+    return searching(task, corpus=passages)
 
 
 def columns_of(prepared: Prepared) -> dict[str, Any]:

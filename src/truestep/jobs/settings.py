@@ -80,6 +80,7 @@ class SamplingSettings(RewardSettings, title="methods"):
         reasons = dict.fromkeys(("teacher_weight", "teacher_temperature", "teacher_hidden_weight"), "it has no labels")
         reasons |= {"dropout": "the model that trains has to be the one that sampled"} if given.dropout else {}
         reasons |= {"folds": "each fold would sample all over again", "method": "it has no labels"}
+        reasons |= {"hard_negatives": "it has no passages"}
         reasons |= {"teacher": "the rewards judge its answers"} if self.reward else {}
         reasons |= dict.fromkeys(("pipeline_stages", "tensor_parallel"), "that cannot sample. Use --strategy fsdp")
         reasons |= {"strategy": "DeepSpeed cannot sample. Use --strategy fsdp"} if given.strategy == "deepspeed" else {}
@@ -89,8 +90,30 @@ class SamplingSettings(RewardSettings, title="methods"):
             raise InputError("--samples must be 2 or more, since an answer is judged against its prompt's others.")
 
 
+class MiningSettings(Settings, title="methods"):
+    hard_negatives: int | None = setting(
+        None,
+        "For search: find so many wrong passages for each query with the starting model.",
+        at_least=1,
+        at_most=1000,
+    )
+
+    def check(self) -> None:
+        given: Any = self
+        if self.hard_negatives and given.folds:
+            raise InputError("--folds would let a fold's passages into the others' --hard-negatives. Give --holdout.")
+
+
 class FinetuneSettings(
-    SamplingSettings, TaskSettings, PictureSettings, HeadSettings, FoldSettings, TaskColumns, DataSettings, JobSettings
+    MiningSettings,
+    SamplingSettings,
+    TaskSettings,
+    PictureSettings,
+    HeadSettings,
+    FoldSettings,
+    TaskColumns,
+    DataSettings,
+    JobSettings,
 ):
     job = "finetune"
 

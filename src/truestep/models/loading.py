@@ -31,7 +31,7 @@ from truestep.models.optional_files import optional_file
 from truestep.models.output_layer import add_outputs, name_outputs, output_layer, renew_output_layer
 from truestep.models.quantized import QUANTISING, is_quantized
 from truestep.models.saving import PROCESSOR_TEMPLATE, read_schema
-from truestep.models.sources import base_of, locate, read_config_file, reading
+from truestep.models.sources import base_of, file_in, locate, read_config_file, reading, tensors_in
 from truestep.models.templates import processor_template, read_chat_template
 from truestep.models.tower import freeze_towers
 from truestep.models.transforms import transform
@@ -125,6 +125,14 @@ class Pretrained:
             path = optional_file(self._holder_of(file), file, matters=matters)
             return json.loads(path.read_bytes()) if path else None
 
+    def read_weights(self, folder: str) -> dict[str, torch.Tensor]:
+        """Read the weights in one of the model's subfolders."""
+        with reading(self.name, f"weights in {folder}"):
+            return {
+                name: tensor.clone()
+                for name, tensor in tensors_in(file_in(self._holder_of(f"{folder}/config.json"), folder))
+            }
+
     def _holder_of(self, file: str) -> str:
         """Find where a file would be. peft's adapters leave most to their base."""
         is_own = not self.is_adapter or self.base or optional_file(self.name, file)
@@ -165,6 +173,7 @@ class Pretrained:
             if added:
                 add_outputs(model, outputs)
             notes += keep_narrow(model)
+            head.complete(model, self)
         if not from_scratch:
             notes += self._describe_new(model, head, new, outputs[len(outputs) - added :])
         if towers := tower_weights(model):
@@ -206,6 +215,7 @@ class Pretrained:
                 show(keep_narrow(model))
             else:
                 widen([*model.parameters(), *model.buffers()])
+            head.complete(model, self)
         if new := {name for name in new if not (head.bare and "pooler" in name)}:  # Only a head would read that.
             raise InputError(f"{self.name} has no trained {min(new)}, as {head.description} needs. Fine-tune it first.")
         return model.eval()

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from truestep.core.errors import InputError, require
-from truestep.core.examples import Head
+from truestep.core.examples import POOLER, Head
 from truestep.core.keys import seed_from
 from truestep.core.messages import Note
 from truestep.lowrank.layer import is_dense
@@ -73,7 +73,7 @@ class Lora:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed_from(seed, "lora"))
             inject(model, self.config)
-        for name in whole:
+        for name in (*whole, *(name for name in self._trained_before if name.startswith(POOLER))):
             model.get_parameter(name).requires_grad_(True)
         # peft adds a classifier to these as a whole, and fails if parts of it are named too.
         modules = {name.partition(".")[0] if name in of_head else name.rpartition(".")[0] for name in whole}
@@ -97,7 +97,7 @@ class Lora:
         trained = {
             saved_name(name): weights[first_names[weight]].detach().contiguous().clone()
             for name, weight in model.named_parameters(remove_duplicate=not self._trains_tied_tables)
-            if weight.requires_grad
+            if weight.requires_grad and not name.startswith(POOLER)
         }
         config, trained = (self.config, trained) if self._below is None else self._below.under(self.config, trained)
         config.save_pretrained(folder)

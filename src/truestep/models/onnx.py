@@ -14,11 +14,14 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from truestep.core.errors import InputError, RunError, first_line, require
+from truestep.core.examples import POOLER
 from truestep.lowrank.layer import LowRankLinear
 from truestep.models.compressed import is_converted
+from truestep.models.padded import PaddedBatch, PaddedRunner, stock_arguments
 from truestep.models.runner import logits_of
 
 GRAPH = "model.onnx"
+_VECTORS, _POOLED = "sentence_embedding", "pooling_mask"
 _LARGEST_FILE = 2**31 - 2**27  # Protocol buffers end at 2 GiB; larger weights go in a file beside the graph.
 
 
@@ -42,6 +45,7 @@ class OnnxModel(nn.Module):
         except Exception as error:  # Its errors have no common base class.
             raise InputError(f"{path} cannot be read ({first_line(error)}). Export it again.") from error
         self.config = config
+        self.gives_vectors = [port.name for port in self.session.get_outputs()] == [_VECTORS]
         generates = Path(folder, "generation_config.json").is_file()
         self.generation_config = GenerationConfig.from_pretrained(folder) if generates else None
 
@@ -51,7 +55,9 @@ class OnnxModel(nn.Module):
         if "pixel_values" in inputs.keys() - (names := [port.name for port in self.session.get_inputs()]):
             raise InputError("this ONNX graph has the language model alone, and takes no pictures.")
         feed = {name: inputs[name].numpy() for name in names}
-        return SequenceClassifierOutput(logits=torch.from_numpy(self.session.run(["logits"], feed)[0]))
+        return SequenceClassifierOutput(
+            logits=torch.from_numpy(self.session.run([_VECTORS if self.gives_vectors else "logits"], feed)[0])
+        )
 
     def get_input_embeddings(self) -> None:
         return None
@@ -60,8 +66,25 @@ class OnnxModel(nn.Module):
         return None
 
 
+class VectorRunner(PaddedRunner):
+    """Runs a graph that pools by itself."""
+
+    def call_model(self, inputs: PaddedBatch) -> Any:
+        pooled = torch.zeros_like(inputs.input_ids)
+        pooled.view(-1)[inputs.read] = 1
+        return self.model(**stock_arguments(inputs), **{_POOLED: pooled})
+
+    def rows_read(self, values: Tensor, inputs: PaddedBatch) -> Tensor:
+        return values
+
+
 def save_onnx(model: Any, example: dict[str, Tensor], folder: Path, *, int8: bool) -> None:
-    """Write a graph from batches like the `example`, of any size and length, to `logits`. The model is used up."""
+    """Write a graph from batches like the `example`, of any size and length, to the logits or the texts' vectors.
+
+    The model is used up.
+    """
+    if (pooler := getattr(model, POOLER, None)) and pooler.skips_prompts:
+        example = example | {_POOLED: example["attention_mask"].clone()}
     require("onnxscript", "onnx")
     quantization = require("onnxruntime.quantization", "onnx")
     if not is_converted(model):  # Eager attention knows neither shared heads in an encoder nor our window.
@@ -78,7 +101,7 @@ def save_onnx(model: Any, example: dict[str, Tensor], folder: Path, *, int8: boo
                 _Logits(model).eval(),
                 kwargs={"inputs": example},
                 input_names=list(example),
-                output_names=["logits"],
+                output_names=["logits" if pooler is None else _VECTORS],
                 dynamic_shapes={"inputs": axes},
                 verbose=False,
             )
@@ -126,7 +149,9 @@ class _Logits(nn.Module):
         self.model = model
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        return logits_of(self.model(**inputs, return_dict=True))
+        logits = logits_of(self.model(**{name: inputs[name] for name in inputs if name != _POOLED}, return_dict=True))
+        pooler = getattr(self.model, POOLER, None)
+        return logits if pooler is None else pooler.of_padded(logits, inputs.get(_POOLED, inputs["attention_mask"]))
 
 
 @contextmanager

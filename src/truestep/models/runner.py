@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truestep.core.devices import upload
 from truestep.core.errors import InputError
-from truestep.core.examples import Example
+from truestep.core.examples import POOLER, Example
 from truestep.core.forward import Outputs, Request
 from truestep.core.keys import derive
 from truestep.models.budget import token_budget
@@ -35,7 +35,10 @@ class Runner(WrappedModel):
     memory_margin: ClassVar[float] = 4.5  # For the token budget. Unfused attention keeps all its scores.
 
     def __call__(self, examples: Sequence[Example], request: Request = _LOGITS, step: int = 0) -> Outputs:
-        return self.forward(self.inputs(self.layout(examples, request, step), request, self.targets(examples, request)))
+        layout = self.layout(examples, request, step)
+        outputs = self.forward(self.inputs(layout, request, self.targets(examples, request)))
+        pooler = getattr(self.model, POOLER, None)
+        return outputs if pooler is None else outputs._replace(logits=pooler(outputs.logits, layout.sequences))
 
     def layout(self, examples: Sequence[Example], request: Request, step: int) -> Layout:
         return Layout(examples, request.passes, derive(self.seed, "step", step))

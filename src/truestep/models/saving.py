@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from transformers.utils import logging as library_logging
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Schema
+from truestep.core.patching import assigned
 from truestep.core.transformers_patches import patched
 from truestep.models.adapter_folder import Base, base_name, is_adapter
 from truestep.models.compressed import has_own_format, save_compressed
@@ -65,7 +66,8 @@ def save_model(model: Any, tokenizer: Any, schema: Schema | None, folder: Path) 
 def save_description(tokenizer: Any, schema: Schema | None, folder: Path) -> None:
     """Save the tokenizer and the schema, which say how to read text for the model."""
     if tokenizer is not None:
-        with quietly():
+        length = schema and schema.max_length  # So that stock pipelines cut a text where training did.
+        with quietly(), assigned(tokenizer, "model_max_length", length) if length else nullcontext():
             tokenizer.save_pretrained(folder)
         for path in companion_files(tokenizer):
             if not (folder / path.name).exists():

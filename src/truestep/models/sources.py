@@ -94,6 +94,16 @@ def adapter_file(name: str) -> Path:
         return path or Path(cached_file(name, _ADAPTER_PICKLE))
 
 
+def file_in(name: str, folder: str) -> Path:
+    """Find the one file of weights in a model's subfolder."""
+    if found := optional_file(name, f"{folder}/{_SAFETENSORS[0]}"):
+        return found
+    _refuse_pickle(name, file := f"{folder}/{_PICKLES[0]}")
+    if found := optional_file(name, file):
+        return found
+    raise FileNotFoundError(f"it has no {folder}/{_SAFETENSORS[0]}")
+
+
 def tensors_in(path: Path) -> Iterator[tuple[str, Tensor]]:
     """Read one of the `weight_files`, a tensor at a time."""
     if path.suffix != ".safetensors":

@@ -29,6 +29,7 @@ from truestep.readers.layouts.rows import with_prose_parsed
 from truestep.readers.layouts.spans import SUFFIX as SPANS
 from truestep.readers.layouts.squad import by_question
 from truestep.readers.layouts.survey import Survey
+from truestep.readers.qrels import with_texts_for_ids
 from truestep.readers.reader import OPTIONS, Reader
 from truestep.readers.settings import ColumnSettings
 
@@ -111,6 +112,8 @@ class Opener:
                 source, encoding=encoding, expect=self._named, **how
             )
         table = mapped(table, function) if function else with_fields_opened(table, self._named) or table
+        if self.labelled:
+            table = with_texts_for_ids(table, source, self.columns.corpus, encoding)
         path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and not is_on_hub(source) else Path()
         return with_pictures(table, Album(path if is_folder(path) else path.parent, held=self.labelled))
 
@@ -132,7 +135,8 @@ class Opener:
         # A column of whole conversations is both, and a run's config.yaml names it as both.
         if label in (*text, *choices) and reader.fixed_texts:
             raise InputError(f"{table.name}: column {quote(label or '')} cannot be both the label and an input.")
-        options = {name: getattr(columns, name) for name in OPTIONS} | {"negatives": spelt(*columns.negatives)}
+        options = {name: getattr(columns, name) for name in OPTIONS}
+        options |= {"negatives": spelt(*columns.negatives), "corpus": columns.corpus is not None}
         asked = Schema(
             reader.schema.task, text, label, choices, options={name: one for name, one in options.items() if one}
         )

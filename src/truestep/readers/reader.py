@@ -13,7 +13,7 @@ from truestep.readers.layouts.exports import refuse_extractive_questions
 from truestep.readers.layouts.rows import label_in, label_values, texts_in
 from truestep.readers.layouts.survey import Column, Survey
 
-OPTIONS = ("negatives", "source_lang", "target_lang")  # Settings that reach a reader in `Clues.asked.options`.
+OPTIONS = ("negatives", "corpus", "source_lang", "target_lang")  # These reach a reader in `Clues.asked.options`.
 IndexOf = Callable[[str], int]
 RowParser = Callable[[Cells], Record | list[Record]]
 

@@ -140,6 +140,11 @@ def read_like(source: Source, reader: Reader, columns: ColumnSettings, *, indexe
     return reading
 
 
+def is_read_by(reader: Reader, source: Source, columns: ColumnSettings, known: Schema) -> bool:
+    """Tell whether a reader recognises a table, for a model that is `known` as that."""
+    return reader.recognises(Opener(columns, reader, known, True).open(source, lambda _: reader).layouts[0])
+
+
 def describe(schema: Schema) -> str:
     label = [schema.label] if schema.label and schema.label not in schema.text else []
     parts = {

@@ -9,12 +9,11 @@ from typing import Any
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, Schema
 from truestep.core.messages import say
-from truestep.readers.formats.cells import Cells, listing, quote
+from truestep.readers.formats.cells import Cells, quote
 from truestep.readers.layouts import search_columns
 from truestep.readers.layouts.columns import NOTHING, Clues
-from truestep.readers.layouts.relevance import Relevance
+from truestep.readers.layouts.judged import JudgedColumns
 from truestep.readers.layouts.rows import texts_in
-from truestep.readers.layouts.search_columns import negative_columns, passages_in, positive_columns
 from truestep.readers.layouts.survey import Survey
 from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
 
@@ -22,9 +21,11 @@ from truestep.readers.reader import IndexOf, LeftOut, Reader, RowParser
 class SearchReader(Reader):
     fixed_texts = False
     adds_texts = False
-    takes = ("negatives",)
+    takes = ("negatives", "corpus")
 
     def recognises(self, clues: Clues) -> bool:
+        if clues.survey.table.is_qrels or clues.asked.options.get("corpus"):
+            return True
         if not search_columns.has_pairs(clues):
             return self._has_judged_passages(clues)
         is_settled = clues.asked.label or clues.asked.options or clues.known.task == self.schema.task
@@ -57,25 +58,13 @@ class SearchReader(Reader):
         return Schema(self.schema.task, (text,), options={"role": role})
 
     def parser(self, survey: Survey, index_of: IndexOf) -> RowParser:
-        passages, taken = self.schema.label or "", {self.schema.label or "", *self.schema.text}
-        negatives = self.schema.options.get("negatives") or negative_columns(survey, taken)
-        named = positive_columns(survey)
-        positives = [passages, *(name for name in named if passages in named and name not in {*taken, *negatives})]
-        if negatives:
-            say(f"{survey.table.name}: negatives in {listing(negatives, 6)}.")
-        # Beside named positives and negatives, a score is a teacher's, and does not turn one into the other.
-        relevance = None if negatives and passages in named else Relevance.find(survey, passages, {*taken, *negatives})
-        if relevance and relevance.within and passages in named:
-            relevance = None
+        named = self.schema.options.get("negatives", ())
+        columns = JudgedColumns.find(survey, self.schema.text[0], self.schema.label or "", named).measured(survey)
+        relevance = columns.relevance
 
-        def judged(cells: Cells) -> tuple[list[str], list[str]]:
-            texts = [text for name in positives for text in passages_in(cells[name])]
-            verdicts = relevance.of(cells, len(texts)) if relevance else [True] * len(texts)
-            good, bad = (
-                [text for text, one in zip(texts, verdicts, strict=True) if text and one is side]
-                for side in (True, False)
-            )
-            return good, bad + [text for name in negatives for text in passages_in(cells[name]) if text]
+        def judged(cells: Cells) -> list[list[str]]:
+            found = columns.judgements(cells)
+            return [[one.passage for one in found if one.is_positive is side] for side in (True, False)]
 
         by_query: dict[tuple[str, ...], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
         if relevance:

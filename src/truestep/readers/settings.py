@@ -11,6 +11,7 @@ class ColumnSettings(Settings, title="columns"):
     label: str | None = setting(None, "The label column. Inferred if not given.", metavar="COL")
     choices: tuple[str, ...] = setting((), "The columns that hold a question's choices.", metavar="COL")
     negatives: tuple[str, ...] = setting((), "For a search model, the columns of wrong passages.", metavar="COL")
+    corpus: Source = setting(None, "For a search model, a file of further passages to search.", metavar="FILE")
     source_lang: str | None = setting(None, "For a translator, the sources' language, as in eng_Latn.", metavar="CODE")
     target_lang: str | None = setting(None, "The targets' language. The columns may tell both.", metavar="CODE")
     map: Source = setting(

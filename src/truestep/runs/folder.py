@@ -25,7 +25,9 @@ from truestep.runs.settings import RunSettings
 FORMAT_VERSION = 1
 _MANIFEST = "run.json"
 SEEN_FILE = "seen.json"
-_FILES = (SEEN_FILE, "result.json", "config.yaml", "metrics.jsonl", "analysis.json", "curves.png", "report.html")
+NEGATIVES_FILE, TEACHER_FILE = "hard-negatives.jsonl", "teacher-scores.jsonl"
+_RECORDS = (SEEN_FILE, "result.json", "config.yaml", "metrics.jsonl", "analysis.json", "curves.png", "report.html")
+_FILES = (*_RECORDS, NEGATIVES_FILE, TEACHER_FILE)
 _FOLDERS = ("model", "adapter", "checkpoints")
 _MODEL_FOLDERS = ("model/", "adapter/")
 BASE_FILE = "base.json"  # In adapter/.

@@ -17,7 +17,11 @@ from truestep.data.unseen import Unseen, unseen_rows
 from truestep.models.embedded import EmbeddedTokens
 from truestep.models.loading import Pretrained
 from truestep.models.settings import GenerationSettings
-from truestep.readers.reading import read_like
+from truestep.models.sources import locate
+from truestep.readers.formats.beir import scored_part
+from truestep.readers.formats.tables import name_of
+from truestep.readers.passages import corpus_for, read_passages
+from truestep.readers.reading import is_read_by, read_like
 from truestep.readers.settings import ColumnSettings
 from truestep.runs.seen import Seen, seen_by
 from truestep.serving.generated import add_unseen, score_texts
@@ -26,15 +30,17 @@ from truestep.serving.opening import fitted_task, open_model, open_runner, saved
 from truestep.serving.outputs import output_path
 from truestep.serving.predictor import Predictor, refuse_idle_generation
 from truestep.serving.reference import with_references
-from truestep.serving.settings import LengthSettings
+from truestep.serving.search import corpus_of, open_reranker, refuse_unranked, searching
+from truestep.serving.settings import LengthSettings, SearchSettings
 from truestep.tasks.sampled.answers import SampledLoss
 from truestep.tasks.scores.intervals import intervals
 from truestep.tasks.scores.texts import scoring_libraries
-from truestep.tasks.table import TASKS, readers, task_named
+from truestep.tasks.search.ranking import Reranker
+from truestep.tasks.table import TASKS, readers, reranker_for, task_named
 from truestep.tasks.task import Task
 from truestep.training.evaluation import TaskEvaluator, scored_rows, unseen_scores
 
-_REPORTED = ("baseline", "classes", "coverage", "calibration")
+_REPORTED = ("baseline", "classes", "coverage", "calibration", "queries")
 
 
 def evaluate(
@@ -45,6 +51,7 @@ def evaluate(
     mistakes: str | None = None,
     generation: GenerationSettings | None = None,
     lengths: LengthSettings | None = None,
+    search: SearchSettings | None = None,
 ) -> dict[str, Any]:
     """Return the number of examples, the metrics with their intervals, and any table of classes and baseline.
 
@@ -52,9 +59,9 @@ def evaluate(
     `mistakes` is a file for all rows, those whose label the model believes least first. An encoder-decoder's
     texts are generated and scored too, and a chat model's if `generation` has any setting.
     """
-    target = None if mistakes is None else output_path("--mistakes", mistakes, file)
-    pretrained = Pretrained(model)
-    task = _task_for_file(pretrained, file, columns, lengths)
+    target = None if mistakes is None else output_path("--mistakes", mistakes, file, columns.corpus)
+    pretrained, file, search = Pretrained(model), scored_part(file), search or SearchSettings()
+    task = _searching(_task_for_file(pretrained, file, columns, lengths), file, columns, search, device)
     if isinstance(task.objective, SampledLoss):
         raise InputError(
             f"{model} has learnt from its own answers. Give --reward to judge those, or --task chat to score the rows'."
@@ -65,35 +72,41 @@ def evaluate(
     predictor = _generator(pretrained, task, device, generation or GenerationSettings())
     examples: Examples
     seen, unseen, truncated = seen_by(pretrained.name) or Seen(), None, 0
+    seen |= (seen_by(locate(search.rerank)) if search.rerank else None) or Seen()
     if task.reader and task.encoder:
         reading = read_like(file, task.reader, columns)
-        examples, truncated, notes = task.encoder(reading.records, str(file))
+        examples, truncated, notes = task.encoder(reading.records, name_of(file))
         show([*reading.notes, *notes])
-        unseen = unseen_rows(task.reader, reading.records, seen.trained, str(file))
+        if task.searcher and not corpus_of(task).items:
+            refuse_unranked(task, examples, name_of(file), "Give a --corpus to take passages from.")
+        unseen = unseen_rows(task.reader, reading.records, seen.trained, name_of(file))
     else:
         examples = _corpus(pretrained, task, file, columns)
     # First, so that two models are never in memory together.
     examples = with_references(examples, task, pretrained, device)
     unlearnt = {}
-    if target and unseen:  # Likewise.
+    if target and unseen and not task.searcher:  # Likewise.
         unlearnt = unlearnt_outcomes(task, reading.records, examples, unseen.is_seen, seen.origin, device)
     network = open_model(pretrained, task, device) if predictor is None else predictor.model
     embedded = EmbeddedTokens(network, task.tokenizer)
     if isinstance(examples, Corpus):
-        embedded.check_corpus(examples, str(file))
+        embedded.check_corpus(examples, name_of(file))
     else:
-        embedded.check(examples, str(file))
+        embedded.check(examples, name_of(file))
 
-    texts = None if predictor is None else score_texts(predictor, reading.records, str(file), unseen)
+    texts = None if predictor is None else score_texts(predictor, reading.records, name_of(file), unseen)
     runner = open_runner(network, [task.objective.prepare(examples[0], 0, None), *first_pictured(examples)])
     evaluator = TaskEvaluator(runner, task)
     metrics, outcomes = evaluator(examples)
     if not math.isfinite(metrics["loss"]):
-        raise InputError(f"the loss of {pretrained.name} on {file} is {metrics['loss']}, so its scores mean nothing.")
+        raise InputError(
+            f"the loss of {pretrained.name} on {name_of(file)} is {metrics['loss']}, so its scores mean nothing."
+        )
     if warning := task.scorer.shortcoming(outcomes):
-        warn(f"on {file}, {warning}")
+        warn(f"on {name_of(file)}, {warning}")
     if target:
-        by_row = dict(zip(scored_rows(task, examples), outcomes, strict=True))
+        rows = scored_rows(task, examples)
+        by_row = {rows[place]: one for place, one in zip(task.scorer.places(outcomes), outcomes, strict=True)}
         write_mistakes(task, reading, by_row, unlearnt, target, file)
     ranges = intervals(task.scorer, outcomes, metrics)
     if texts is not None:
@@ -104,6 +117,19 @@ def evaluate(
         scores |= {"seen": int(unseen.is_seen.sum()), "unseen": add_unseen(of_unseen, texts)}
     analysis = task.scorer.analysis(outcomes)
     return scores | {key: analysis[key] for key in _REPORTED if key in analysis}
+
+
+def _searching(task: Task, file: Source, columns: ColumnSettings, search: SearchSettings, device: str) -> Task:
+    """Give a search task its corpus and its reranker."""
+    if search.changed() and not (search.rerank and task.has_vectors):
+        raise InputError(
+            f"{flag(search.changed()[0])} has no effect unless an embedding model is scored with --rerank."
+        )
+    if task.searcher and (corpus := corpus_for(file, columns.corpus)) is not None:
+        task = searching(task, corpus=read_passages(corpus, columns.encoding))
+    if search.rerank:
+        task = searching(task, reranker=Reranker(open_reranker(search.rerank, "--rerank", device), search.depth))
+    return task
 
 
 def _unseen_examples(task: Task, examples: Examples, unseen: Unseen) -> Sequence[Example] | Examples:
@@ -127,6 +153,9 @@ def _task_for_file(
     if own.row_task and name is None:
         found = (other for other in others if holds_rows_of(readers()[other], file, columns))
         name = own.row_task if columns.task or columns.label or columns.map else next(found, None)
+    if not columns.task and (ranker := reranker_for(pretrained)) and ranker.task in others:
+        is_search = columns.corpus is not None or is_read_by(readers()[ranker.task], file, columns, own.schema)
+        name = ranker.task if is_search else None
     if name is None:
         return own
     if name == own.row_task:

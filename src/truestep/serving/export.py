@@ -17,11 +17,10 @@ from truestep.models.compressed import multiply_out
 from truestep.models.conversion.window import own_window
 from truestep.models.loading import Pretrained
 from truestep.models.onnx import is_onnx_folder, save_onnx
-from truestep.models.padded import PaddedRunner
 from truestep.models.peft_layers import make_stock
 from truestep.models.saving import save_model
 from truestep.runs.files import writing_output
-from truestep.serving.opening import open_model, refuse_non_finite, saved_task, stand_ins
+from truestep.serving.opening import open_model, refuse_non_finite, saved_task, stand_ins, stock_runner
 from truestep.tasks.table import trained_for
 from truestep.tasks.task import Task
 
@@ -62,7 +61,7 @@ def export(model: str, format: str, int8: bool, out: str) -> None:
         with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=target.parent) as scratch:
             draft = Path(scratch, "model")
             _write(network, source, draft, format, int8)
-            task.head.write_files(draft)
+            task.head.write_files(draft, network.state_dict())
             written = Pretrained(draft)
             found = _outputs(open_model(written, task, "cpu"), written, task)
             difference = float((found - expected).norm() / expected.norm())
@@ -107,7 +106,7 @@ def _outputs(network: Any, pretrained: Pretrained, task: Task) -> torch.Tensor:
     if pretrained.sees_only_pictures:
         with torch.no_grad():
             return network(pixel_values=_made_up_pixels(pretrained, 3)).logits
-    runner, limit = PaddedRunner(network), pretrained.max_length(None)
+    runner, limit = stock_runner(network), pretrained.max_length(None)
     batches = (stand_ins(pretrained.tokenizer, task, [min(n, limit) for n in lengths]) for lengths in _CHECKED_LENGTHS)
     with runner.inferring():
         return torch.cat([runner(batch).logits for batch in batches])

@@ -61,16 +61,17 @@ def unlearnt_outcomes(
 def write_mistakes(
     task: Task, reading: Reading, outcomes: Mapping[int, Any], unlearnt: Mapping[int, Any], target: Path, file: str
 ) -> None:
-    """List every row. Where it has a second outcome, the one that doubts its label more stands for it."""
+    """List the rows. Where one has a second outcome, the one that doubts its label more stands for it."""
     reviews, review = {}, task.scorer.review
     assert review
     for row, outcome in outcomes.items():
         own = (review(one, reading.records[row]) for one in (outcome, unlearnt.get(row, outcome)))
-        reviews[row] = max(own, key=lambda one: one.doubt)
+        if listed := [(doubt, columns) for doubt, columns in own if doubt is not None]:
+            reviews[row] = max(listed, key=lambda one: one[0])
     with row_writer(target, file) as write:
-        for row in sorted(reviews, key=lambda row: -reviews[row].doubt):
+        for row in sorted(reviews, key=lambda row: -reviews[row][0]):
             unit, number = str(reading.records[row].place).rsplit(" ", 1)
-            write({unit: int(number), **task.scorer.texts(reading.records[row]), **reviews[row].columns})
+            write({unit: int(number), **task.scorer.texts(reading.records[row]), **reviews[row][1]})
     say(f"Wrote {plural(len(reviews), 'row')} to {target}, those whose label the model believes least first.")
 
 

@@ -14,7 +14,7 @@ from truestep.core.pictures import first_pictured
 from truestep.models.architectures import sees_only_pictures
 from truestep.models.choose import choose_runner
 from truestep.models.loading import Pretrained
-from truestep.models.onnx import OnnxModel, is_onnx_folder
+from truestep.models.onnx import OnnxModel, VectorRunner, is_onnx_folder
 from truestep.models.padded import PaddedRunner
 from truestep.models.pictures.classifier import PictureRunner
 from truestep.models.runner import Runner
@@ -61,7 +61,9 @@ def open_model(pretrained: Pretrained, task: Task, device: str) -> Any:
         return pretrained.load_trained(task.head).to(choose_device(device))
     if device not in ("auto", "cpu"):
         raise InputError(f"{pretrained.name} is an ONNX folder, which truestep runs on the CPU. Leave out --device.")
-    return OnnxModel(pretrained.name, pretrained.config)
+    if not (graph := OnnxModel(pretrained.name, pretrained.config)).gives_vectors:
+        task.head.complete(graph, pretrained)
+    return graph
 
 
 def runner_for(model: Any, samples: Sequence[Example]) -> Runner:
@@ -71,6 +73,8 @@ def runner_for(model: Any, samples: Sequence[Example]) -> Runner:
 
 
 def stock_runner(model: Any) -> Runner:
+    if isinstance(model, OnnxModel) and model.gives_vectors:
+        return VectorRunner(model)
     return PictureRunner(model) if sees_only_pictures(model.config) else PaddedRunner(model)
 
 

@@ -9,22 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from truestep.core.errors import InputError
+from truestep.core.settings import Source
 from truestep.core.spreadsheet import as_text
 from truestep.readers.formats.files import File
 from truestep.readers.formats.hub import is_on_hub
 from truestep.readers.formats.picture_folders import is_folder
+from truestep.readers.formats.shards import is_path
 from truestep.runs.files import replacing, writing_output
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
-def output_path(flag: str, out: str, source: str) -> Path:
-    """The file that `flag` names for rows that are made from those in `source`."""
+def output_path(flag: str, out: str, *sources: Source) -> Path:
+    """The file that `flag` names for rows that are made from those in the `sources`."""
     target = Path(out).expanduser()
     if target.suffix.lower() not in (*_DELIMITERS, ".jsonl") or target.is_dir():
         raise InputError(f"{flag} must be a file that ends in .csv, .tsv or .jsonl; got {out}.")
-    if target.resolve() == Path(source).expanduser().resolve():
-        raise InputError(f"{flag} would replace the input file, {source}. Choose another name.")
+    for source in filter(is_path, sources):
+        if target.resolve() == Path(source).expanduser().resolve():
+            raise InputError(f"{flag} would replace the input file, {source}. Choose another name.")
     return target
 
 
@@ -32,9 +35,9 @@ def is_json(target: Path) -> bool:
     return target.suffix.lower() == ".jsonl"
 
 
-def _encoding_like(file: str) -> str:
+def _encoding_like(file: Source) -> str:
     """Excel reads a table as UTF-8 only after a byte-order mark, so one that came with the input is passed on."""
-    if is_on_hub(file) or is_folder(file):
+    if not is_path(file) or is_on_hub(file) or is_folder(file):
         return "utf-8"
     with File(file).binary() as stream:
         marked = stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -42,7 +45,7 @@ def _encoding_like(file: str) -> str:
 
 
 @contextmanager
-def row_writer(target: Path, source: str) -> Iterator[Callable[[dict[str, Any]], None]]:
+def row_writer(target: Path, source: Source) -> Iterator[Callable[[dict[str, Any]], None]]:
     """A file at `target` is replaced only once all rows are written."""
     encoding = "utf-8" if is_json(target) else _encoding_like(source)
     with writing_output(target):

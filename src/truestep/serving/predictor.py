@@ -38,9 +38,13 @@ class Predictor:
     """
 
     def __init__(
-        self, pretrained: Pretrained, device: str = "auto", generation: GenerationSettings | None = None
+        self,
+        pretrained: Pretrained,
+        device: str = "auto",
+        generation: GenerationSettings | None = None,
+        task: Task | None = None,
     ) -> None:
-        task = task_for_rows(saved_task(pretrained)) if trained_for(pretrained) else None
+        task = task or (task_for_rows(saved_task(pretrained)) if trained_for(pretrained) else None)
         if not (task and task.reader and task.encoder and task.predictor):
             raise InputError(f"{pretrained.name} has no head that gives a label or a value. Fine-tune it first.")
         self.task, self.schema = task, task.schema
@@ -93,6 +97,9 @@ class Predictor:
             scores = self.evaluator(examples).scores(examples)
             refuse_non_finite(np.concatenate(scores), self._name)
             yield from zip(chunk, examples, scores, strict=True)
+
+    def outputs(self, records: Iterable[Record]) -> list[Scores]:
+        return [scores for _, _, scores in self.scored(records)]
 
     def evaluator(self, examples: Examples) -> TaskEvaluator:
         with self.lock:

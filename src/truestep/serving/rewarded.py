@@ -22,6 +22,7 @@ from truestep.models.generation import MAX_NEW_TOKENS
 from truestep.models.loading import Pretrained
 from truestep.models.padded import PaddedRunner
 from truestep.parallel.join import choose_device
+from truestep.readers.formats.tables import name_of
 from truestep.readers.reading import Reading, read_like
 from truestep.readers.settings import ColumnSettings
 from truestep.runs.seen import Seen, seen_by
@@ -65,7 +66,7 @@ def evaluate_rewards(
         gc.collect()  # Two models are never in memory together.
         task, own = tasks[place], [prompts[place][row] for row in rows]
         network = open_model(models[place], task, device)
-        EmbeddedTokens(network, task.tokenizer).check(prompts[place], str(file))
+        EmbeddedTokens(network, task.tokenizer).check(prompts[place], name_of(file))
         say(f"{models[place].name}: {plural(options['samples'], 'answer')} for each of {plural(len(own), 'prompt')}.")
         answerer = Answerer(ExampleLoss(PaddedRunner(network), task.objective), task, judge, settings.seed)
         return answerer.judged(answerer.answers(own, options["samples"], "evaluation", None), None)[0]
@@ -73,7 +74,7 @@ def evaluate_rewards(
     first, *others = (_resampler(tasks[place], answered(place), judge) for place in range(len(models)))
     scores: dict[str, Any] = {"examples": len(rows), "left_out": len(reading.records) - len(rows), "seen": 0}
     scores |= _scores(first, new := np.arange(len(rows)))
-    if unseen := unseen_rows(reader, reading.records, (seen_by(models[0].name) or Seen()).trained, str(file)):
+    if unseen := unseen_rows(reader, reading.records, (seen_by(models[0].name) or Seen()).trained, name_of(file)):
         new = np.flatnonzero(~unseen.is_seen[rows])
         scores |= {"seen": len(rows) - len(new), "unseen": {"examples": len(new), **_scores(first, new)}}
     for other in others:

@@ -2,8 +2,9 @@
 
 from truestep.core.errors import InputError
 from truestep.core.settings import Settings, flag, setting
-from truestep.models.settings import GenerationSettings
+from truestep.models.settings import GenerationSettings, ModelSettings
 from truestep.tasks.settings import RewardSettings
+from truestep.tasks.table import TaskColumns
 
 
 class LengthSettings(Settings, title="data"):
@@ -13,6 +14,15 @@ class LengthSettings(Settings, title="data"):
         None, "Tokens kept of each text: the length that the model was saved with, or else its limit.", at_least=2
     )
     max_target_length: int | None = setting(None, "The same for an encoder-decoder's targets.", at_least=2)
+
+
+class SearchSettings(Settings, title="search"):
+    rerank: str | None = setting(None, "A reranker that orders what an embedding model has found.", metavar="MODEL")
+    top: int | None = setting(None, "Passages to find for each query: 10, or 20 to rerank.", at_least=1, at_most=10_000)
+
+    @property
+    def depth(self) -> int:
+        return self.top or (20 if self.rerank else 10)
 
 
 class BenchSettings(Settings, title="measurement"):
@@ -43,3 +53,11 @@ class ScoringSettings(RewardSettings, GenerationSettings):
     @property
     def generation(self) -> GenerationSettings:
         return GenerationSettings(**self.pick(GenerationSettings))
+
+
+class EvaluationSettings(SearchSettings, ScoringSettings, LengthSettings, TaskColumns, title="run"):
+    mistakes: str | None = setting(
+        None, "List the rows with their lines, the least believed label first.", metavar="OUT.csv"
+    )
+    device: str = setting("auto", "cpu, cuda, cuda:N or mps.")
+    allow_pickle: bool = setting(False, ModelSettings.rules("allow_pickle").help)

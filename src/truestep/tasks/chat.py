@@ -1,6 +1,6 @@
 """Chat: learn the assistant's turns of a conversation."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ from truestep.data.tokens.store import ExampleStore
 from truestep.data.tokens.transcripts import WHOLE_ANSWERS, Transcriber
 from truestep.readers.chats import ChatReader
 from truestep.readers.conversation import ASSISTANT, Conversation
-from truestep.tasks.hints import Pretrained
+from truestep.tasks.hints import Pretrained, Tensor
 from truestep.tasks.language import PROMPTS_AT_ONCE, CausalHead, Perplexity, VocabularyLoss, warn_if_cut_off
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.predictor import LoadedModel, Prediction, RowPredictor
@@ -94,7 +94,7 @@ class ChatHead(CausalHead):
         dated = f"The chat template prints the date. In training and evaluation it is always {TRAINING_DATE:%Y-%m-%d}."
         return [Note(dated)] if template.reads_clock else []
 
-    def write_files(self, folder: Path) -> None:
+    def write_files(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
         if (processor := processor_for(self.tokenizer)).longest:
             processor.save(folder, self.tokenizer)
 

@@ -16,7 +16,9 @@ class MethodSettings(Settings, title="methods"):
     r3f_epsilon: float = setting(1e-5, "The bound of R3F's noise.", at_least=0, needs=("method", "r3f"))
     r3f_lambda: float = setting(1.0, "The weight of R3F's term.", at_least=0, needs=("method", "r3f"))
     ortho_weight: float = setting(0.0, "The weight of the penalty that keeps low-rank factors orthogonal.", at_least=0)
-    teacher: str | None = setting(None, "A model to distil from, with the same tokenizer and labels.", metavar="MODEL")
+    teacher: str | None = setting(
+        None, "A model to distil from, with the same tokenizer and labels; or an embedder's reranker.", metavar="MODEL"
+    )
     teacher_weight: float = setting(
         0.5, "The teacher's share of the loss; the labels get the rest.", above=0, at_most=1, needs=("teacher",)
     )
@@ -34,6 +36,9 @@ class TaskSettings(Settings, title="methods"):
     )
     similarity_temperature: float | None = setting(
         None, "For embedding: what the loss divides similarities by; 0.05 for cosines, and else 1.", above=0
+    )
+    matryoshka: tuple[int, ...] | None = setting(
+        None, "For embedding: also train and score so many leading dimensions, as in 256 128 64.", metavar="N"
     )
     samples: int | None = setting(
         None, "For grpo and on-policy: the answers to sample for each prompt; 8 and 1.", at_least=1, at_most=2**16

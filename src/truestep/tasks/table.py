@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from truestep.core.errors import InputError
@@ -30,6 +31,7 @@ TASKS = {
     "grpo": "truestep.tasks.sampled.grpo",
     "on-policy": "truestep.tasks.sampled.on_policy",
     "multiple-choice": "truestep.tasks.multiple_choice",
+    "rerank": "truestep.tasks.rerank",
     "embedding": "truestep.tasks.embedding.task",
     "multilabel": "truestep.tasks.multilabel.task",
     "regression": "truestep.tasks.regression",
@@ -89,6 +91,14 @@ def trained_for(pretrained: Pretrained) -> Schema | None:
     published = (task.stock.published(pretrained) for task in all_tasks() if task.stock)
     class_name = (pretrained.config.architectures or [""])[0]
     return pretrained.saved_schema or next(filter(None, published), None) or stock_schema(pretrained.config, class_name)
+
+
+def reranker_for(pretrained: Pretrained) -> Schema | None:
+    """Give the schema by which a model scores a query and a passage, if it has one output for a pair of texts."""
+    known, task = trained_for(pretrained), task_named("rerank")
+    if known and known.task in task.head.keeps and len(known.text) != 1:
+        return replace(task.schema, max_length=known.max_length)
+    return known if known and known.task == task.name else None
 
 
 class TaskColumns(ColumnSettings):

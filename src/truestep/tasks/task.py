@@ -15,6 +15,7 @@ from truestep.tasks.parts.loss import KL, Divergence, Loss, Reference
 from truestep.tasks.parts.predictor import RowPredictor
 from truestep.tasks.parts.schedule import Schedule
 from truestep.tasks.parts.scorer import Scorer, Thresholds
+from truestep.tasks.parts.searcher import Searcher
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Task:
     divergence: Divergence | Missing = KL  # For R-Drop, R3F and a teacher.
     reference: Reference | None = None  # What the objective needs to know of the starting model.
     scorer: Scorer
+    searcher: Searcher | None = None
     thresholds: Thresholds | None = None
     predictor: RowPredictor | None = None
     stock: Stock | None = None  # Recognises transformers' own models for the task.
@@ -55,6 +57,10 @@ class Task:
     @property
     def tokenizer(self) -> Any:
         return self.head.tokenizer
+
+    @property
+    def has_vectors(self) -> bool:
+        return bool(self.searcher and self.searcher.has_vectors)
 
     def given(self, schema: Schema, tokenizer: Any = None) -> Self:
         """Bind every part to a data set's schema and a model's tokenizer."""

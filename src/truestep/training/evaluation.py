@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from truestep.core.examples import Example, Examples
+from truestep.core.examples import Example, Examples, Record
 from truestep.core.patching import in_mode
 from truestep.data.plan import balanced_shares
 from truestep.data.tokens.store import ExampleStore
@@ -45,7 +45,7 @@ class Evaluator(ABC):
             means[name] = sum(sums) / sum(counts)
         loss = sum(means.values()) if means else math.nan
         terms = {f"loss_{name}": value for name, value in means.items() if list(means) != ["loss"]}
-        metrics, outcomes = self.summarise([kept for _, kept in parts], loss)
+        metrics, outcomes = self.summarise([kept for _, kept in parts], loss, engine)
         return Evaluation({"loss": loss, **terms, **metrics}, outcomes)
 
     def map(self, run: Callable[[Any], Result], dataset: Any, engine: Engine | None = None) -> list[Result]:
@@ -73,7 +73,7 @@ class Evaluator(ABC):
         """Compute each loss's sum and count, and what `summarise` needs of these examples."""
 
     @abstractmethod
-    def summarise(self, kept: list[Any], loss: float) -> Evaluation:
+    def summarise(self, kept: list[Any], loss: float, engine: Engine | None) -> Evaluation:
         """Compute the metrics other than the losses."""
 
 
@@ -105,9 +105,16 @@ class TaskEvaluator(Evaluator):
         with np.errstate(invalid="ignore"):  # Logits that are not finite show in the loss.
             return losses, {example.row: self.task.scorer.outcome(scores, example.target) for example, scores in scored}
 
-    def summarise(self, kept: list[dict[int, Any]], loss: float) -> Evaluation:
-        outcomes = _in_order(kept)
+    def summarise(self, kept: list[dict[int, Any]], loss: float, engine: Engine | None) -> Evaluation:
+        outcomes = self.task.scorer.collect(_in_order(kept), partial(self.outputs, engine=engine))
         return Evaluation(self.task.scorer.metrics(outcomes, loss), outcomes)
+
+    def outputs(self, records: Sequence[Record], engine: Engine | None = None) -> list[Scores]:
+        """Tokenise records that have no targets, and compute their logits."""
+        encoder, starts = self.task.encoder, range(0, len(records), _ROWS_AT_ONCE)
+        assert encoder
+        chunks = (encoder(records[start : start + _ROWS_AT_ONCE]).examples for start in starts)
+        return [scores for examples in chunks for scores in self.scores(examples, engine)]
 
     def scores(self, examples: Examples, engine: Engine | None = None) -> list[Scores]:
         """Compute each example's logits."""
@@ -152,7 +159,7 @@ def unseen_scores(
 
 
 def scored_rows(task: Task, examples: Examples) -> list[int]:
-    """List the row of each outcome. One that was cut before its first target has none."""
+    """List the rows that are scored. One that was cut before its first target is not."""
     loss = task.objective
     return [row for row in range(len(examples)) if loss.units([loss.prepare(examples[row], 0, None)])]
 

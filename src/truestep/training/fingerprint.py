@@ -20,7 +20,7 @@ from truestep.training.settings import FREE_ON_RESUME
 
 _SAMPLED = 1024
 # The files are recognised by their content, so they may move.
-_SOURCES = {"train", "eval", "test", "data", "chat_template", "map", "reward"}
+_SOURCES = {"train", "eval", "test", "data", "corpus", "chat_template", "map", "reward"}
 UNCHECKED_SETTINGS = FREE_ON_RESUME | {"allow_pickle", "save_dtype", "no_merge"}
 
 

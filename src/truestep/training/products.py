@@ -39,14 +39,14 @@ def save_in_parts(products: Products, task: Task, model: Any, weights: Mapping[s
     if products.has_model:
         with freed_memory_returned():
             stream_model(model, weights, products.tokenizer, task.schema, draft / "model", _TYPES[products.save_dtype])
-        task.head.write_files(draft / "model")
+        task.head.write_files(draft / "model", weights)
     if products.lora is None or products.base is None:
         return
     products.lora.save(model, weights, draft / "adapter")
     model.config.architectures = [type(model).__name__]
     replace(products.base, config=json.loads(model.config.to_json_string())).write(draft / "adapter")
     save_description(products.tokenizer, task.schema, draft / "adapter")
-    task.head.write_files(draft / "adapter")
+    task.head.write_files(draft / "adapter", weights)
     if model.can_generate():
         with patched("saving"):
             model.generation_config.save_pretrained(draft / "adapter")

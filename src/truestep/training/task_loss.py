@@ -55,7 +55,8 @@ def task_loss(
     model = loaded.model
     if task.head.encoder_decoder:
         _refuse_split_blocks(settings)
-    teacher = teacher or (Teacher(settings.teacher, settings.teacher_hidden_weight) if settings.teacher else None)
+    if settings.teacher and not task.has_vectors:  # Else its scores are in the examples.
+        teacher = teacher or Teacher(settings.teacher, settings.teacher_hidden_weight)
     is_taught = isinstance(task.objective, Taught)
     method = _method(task, settings) if settings.method or (teacher and not is_taught) else None
     world, lora, notes = join(settings), None, list[Note]()

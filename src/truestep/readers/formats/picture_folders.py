@@ -6,6 +6,7 @@ from pathlib import Path
 from truestep.core.errors import InputError
 from truestep.core.messages import plural, say
 from truestep.core.settings import Source
+from truestep.readers.formats.beir import splits_in
 from truestep.readers.formats.cells import listing
 from truestep.readers.formats.pictures import SUFFIXES
 from truestep.readers.formats.tables import Table, from_objects
@@ -21,6 +22,8 @@ def is_folder(source: Source) -> bool:
 
 def training_part(folder: Source) -> Source:
     """Find what a folder stands for: its train/ if it has one, and in either a table that lists the pictures."""
+    if (splits := splits_in(folder)) and "train" not in splits:
+        raise InputError(f"{folder} has no judgements for training. Name the file to read: {listing(splits.values())}.")
     part = _parts(folder).get("train") or os.fspath(folder)
     return next((str(path) for name in _METADATA if (path := Path(part, name).expanduser()).is_file()), part)
 
@@ -60,7 +63,8 @@ def open_folder(folder: Source) -> Table:
 
 def _parts(folder: Source) -> dict[str, str]:
     found = (path for path in sorted(Path(folder).expanduser().iterdir()) if path.is_dir() and _is_shown(path.name))
-    return {_PARTS.get(path.name.lower(), path.name.lower()): str(Path(folder, path.name)) for path in found}
+    named = {_PARTS.get(path.name.lower(), path.name.lower()): str(Path(folder, path.name)) for path in found}
+    return splits_in(folder) or named
 
 
 def _is_shown(name: str) -> bool:

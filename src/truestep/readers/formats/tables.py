@@ -64,6 +64,7 @@ class Table:
     sources: tuple[str, ...] = ()  # The file's own columns that some of these were made from.
     pictures: tuple[str, ...] = ()  # The columns that hold pictures.
     is_parallel: bool = False  # Whether each column is a file of lines, the source's first.
+    is_qrels: bool = False  # Whether it judges passages as BEIR does, where any score above 0 is a positive.
     files: Mapping[str | None, frozenset[str]] = field(default_factory=dict)  # Each one's columns, if made of several.
 
     def __iter__(self) -> Iterator[Row]:
@@ -87,6 +88,10 @@ class Table:
         )
 
 
+def name_of(source: Source) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the data in memory"
+
+
 def open_table(
     source: Source,
     *,
@@ -104,7 +109,7 @@ def open_table(
     `limit` is the longest text in JSON, Parquet and memory. Without `class_names`, Parquet's classes stay numbers.
     """
     if not isinstance(source, str | os.PathLike):
-        return from_objects("the data in memory", "row", _in_memory(source), limit)
+        return from_objects(name_of(source), "row", _in_memory(source), limit)
     if is_on_hub(source):
         name, dataset = open_split(str(source))
         return from_objects(name, "row", _in_memory(dataset), limit)

@@ -1,7 +1,7 @@
 """Labels and scores that say whether a passage fits its query."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Self
 
 from truestep.core.errors import InputError
@@ -16,7 +16,9 @@ from truestep.readers.formats.cells import (
     quote,
     text_of,
 )
+from truestep.readers.formats.tables import Table
 from truestep.readers.layouts.prose import items_of
+from truestep.readers.layouts.rows import is_header
 from truestep.readers.layouts.survey import Survey
 
 _NAMES = ["label", "labels", "relevance", "relevant", "isrelevant", "isselected", "selected", "ispositive", "hasanswer"]
@@ -25,12 +27,19 @@ _WORDS = dict.fromkeys(("true", "yes", "y", "relevant", "positive", "pos", "matc
 _WORDS |= dict.fromkeys(("false", "no", "n", "irrelevant", "notrelevant", "nonrelevant", "negative", "neg"), "0")
 
 
+class Judgement(NamedTuple):
+    passage: str
+    grade: float  # From 0 to 1.
+    is_positive: bool
+
+
 class Relevance(NamedTuple):
     """Reads each passage's judgement: from a column, or from a field of the passages' own objects."""
 
     name: str
-    within: str | None  # The passages' column, if the field is theirs.
+    within: str | None = None  # The passages' column, if the field is theirs.
     least: float = 0  # That a relevant passage has.
+    scale: tuple[float, float] = (0, 1)
 
     @classmethod
     def find(cls, survey: Survey, passages: str, taken: Collection[str]) -> Self | None:
@@ -39,24 +48,35 @@ class Relevance(NamedTuple):
         fields = {name_key(name): name for name in next(objects, {})}
         own = (cls(fields[key], passages) for key in _NAMES if key in fields)
         stems = {one.name: (one.last_key, re.sub("(score|label|grade)$", "", one.key)) for one in columns}
-        beside = (cls(name, None) for key in _NAMES for name in stems if key in stems[name])
-        if (found := next(beside, None) or next(own, None)) is None:
-            return None
-        values = {value for row in survey.table for value in found._marks(row.cells) if value}
-        if strange := sorted(value for value in values if not is_number(value)):
-            raise InputError(
-                f"{survey.table.name}: {quote(strange[0])} in {quote(found.name)} does not say whether a passage fits "
-                f"its query. Write 1 or 0. {USE_MAP}"
-            )
-        numbers = [number for number in map(number_reader(values), values) if number is not None]
-        return found._replace(least=_threshold(numbers))
+        beside = (cls(name) for key in _NAMES for name in stems if key in stems[name])
+        return next(beside, None) or next(own, None)
 
-    def of(self, cells: Cells, count: int) -> list[bool | None]:
-        """Tell for each of a row's `count` passages whether it is relevant. None where nobody has said."""
-        marks = self._marks(cells)
-        if len(marks := marks * count if len(marks) == 1 else marks) != count:
-            raise InputError(f"{quote(self.name)} has {len(marks)} values for {count} passages.")
-        return [None if not mark else _number(mark) >= self.least for mark in marks]
+    def measured(self, table: Table) -> Self:
+        """Find the scale from all of the table's judgements."""
+        places = {mark: row.place for row in table if not is_header(row.cells) for mark in self._marks(row.cells)}
+        if strange := sorted(mark for mark in places if mark and not is_number(mark)):
+            raise InputError(
+                f"{table.name}, {places[strange[0]]}: {quote(strange[0])} in {quote(self.name)} does not say whether a "
+                f"passage fits its query. Write 1 or 0. {USE_MAP}"
+            )
+        numbers = [number for number in map(number_reader(places), places) if number is not None]
+        lowest, highest = min(numbers, default=0), max(numbers, default=1)
+        if table.is_qrels:
+            return self._replace(least=min((one for one in numbers if one > 0), default=1), scale=(0, max(highest, 1)))
+        if lowest == highest:
+            return self._replace(least=min(highest, 0.5) if highest > 0 else 0.5, scale=(0, max(highest, 1)))
+        if 0 <= lowest <= highest <= 1:
+            return self._replace(least=0.5)
+        # The middle of the scale, as 1.5 is for grades from 0 to 3.
+        return self._replace(least=(min(lowest, 1) + highest) / 2, scale=(min(lowest, 1), highest))
+
+    def of(self, cells: Cells, passages: Sequence[str]) -> list[Judgement]:
+        """Judge a row's passages, leaving out those of which nobody has said anything."""
+        marks, (low, high) = self._marks(cells), self.scale
+        if len(marks := marks * len(passages) if len(marks) == 1 else marks) != len(passages):
+            raise InputError(f"{quote(self.name)} has {len(marks)} values for {len(passages)} passages.")
+        numbers = ((text, _number(mark)) for text, mark in zip(passages, marks, strict=True) if mark)
+        return [Judgement(text, max(0.0, (one - low) / (high - low)), one >= self.least) for text, one in numbers]
 
     def _marks(self, cells: Cells) -> list[str]:
         items: Iterable[Cell]
@@ -69,11 +89,3 @@ class Relevance(NamedTuple):
 
 def _number(mark: str) -> float:
     return number_reader([mark])(mark) or 0.0
-
-
-def _threshold(numbers: Collection[float]) -> float:
-    """Take the middle of the scale: 0.5 from 0 to 1, and 1.5 for grades from 0 to 3."""
-    lowest, highest = min(numbers, default=0), max(numbers, default=1)
-    if lowest == highest:
-        return min(highest, 0.5) if highest > 0 else 0.5
-    return 0.5 if 0 <= lowest <= highest <= 1 else (min(lowest, 1) + highest) / 2

@@ -18,6 +18,7 @@ _NOUN = r"(ctxs?|contexts?|passages?|docs?|documents?|texts?)?\d*"
 _POSITIVE, _NEGATIVE = re.compile(rf"(pos|positives?){_NOUN}"), re.compile(rf"(hard)?neg(atives?|s)?{_NOUN}")
 # With --task, a pair under such a name needs no further flag. Without, it may be a pair to classify.
 DOCUMENTS = ("document", "passage", "context", "answer", "passages", "documents", "ctxs", "doc", "passagetext", "text")
+PASSAGE_IDS = ("corpusid", "passageid", "docid", "documentid", "articleid", "pid")
 _VERDICTS = frozenset({"true", "false", "yes", "no", "y", "n"})
 
 

@@ -1,10 +1,13 @@
 """The files in which sentence-transformers says how a model's token states become a text's vector."""
 
 import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from truestep.core.errors import InputError
+from truestep.core.examples import Schema
 from truestep.tasks.hints import Pretrained
 
 MODULES = "modules.json"
@@ -24,6 +27,7 @@ _PLAIN_TEXT = {
     "module_output_name": "token_embeddings",
 }
 _SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
 _UNFOLLOWED = ("query_length", "document_length", "query_expansion", "processing_kwargs", "truncate_dim")
 
 
@@ -37,6 +41,14 @@ class Encoding(NamedTuple):
     lower_case: bool = False
     similarity: str = "cosine"  # Or dot, euclidean or manhattan.
     normalize: bool = True  # Whether the model's vectors have unit length.
+    dense: Sequence[tuple[int, int, bool, str]] = ()  # Each layer's inputs, outputs, bias and activation.
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Encoding":
+        return cls(**schema.options.get("encoding", {}))
+
+    def as_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if name != "dense" or value}
 
     @property
     def temperature(self) -> float:
@@ -74,11 +86,18 @@ def _read(pretrained: Pretrained, modules: list[dict[str, Any]]) -> tuple[Encodi
         return InputError(f"{pretrained.name} {what}, which truestep cannot follow. Choose another model.")
 
     kinds = _kinds(modules)
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+    if not re.fullmatch("Transformer Pooling( Dense)*( Normalize)?", " ".join(kinds)):
         raise refuse(f"makes its vectors with the modules {', '.join(kinds)}")
-    pooling_file = f"{modules[1]['path']}/config.json"
-    if (pooling := pretrained.read_json(pooling_file)) is None:
-        raise InputError(f"{pretrained.name} names {pooling_file} in its {MODULES}, and that file cannot be had.")
+    pooling, *layers = (_config_in(pretrained, path) for path in (modules[1]["path"], *dense_paths(pretrained)))
+    dense = []
+    for layer in layers:
+        activation = layer.get("activation_function", "torch.nn.Tanh")
+        ends = {layer.get(f"module_{end}_name") or "sentence_embedding" for end in ("input", "output")}
+        if layer.get("use_residual") or ends != {"sentence_embedding"}:
+            raise refuse("has a Dense module that does more than map one vector to another")
+        if not activation.startswith("torch.nn.") or (name := activation.rpartition(".")[2]) not in _ACTIVATIONS:
+            raise refuse(f"has a Dense module with {activation}")
+        dense.append((layer["in_features"], layer["out_features"], layer.get("bias", True), name))
     transformer, model = (pretrained.read_json(name, matters=True) or {} for name in (_TRANSFORMER, _MODEL))
     if unfollowed := [key for key in _UNFOLLOWED if transformer.get(key) or model.get(key)]:
         raise refuse(f"sets {unfollowed[0]}")
@@ -95,18 +114,32 @@ def _read(pretrained: Pretrained, modules: list[dict[str, Any]]) -> tuple[Encodi
         raise refuse(f"compares its vectors by {similarity}")
     encoding = Encoding(mode, prompts, model.get("default_prompt_name"), pooling.get("include_prompt", True))
     encoding = encoding._replace(lower_case=transformer.get("do_lower_case", False))
-    encoding = encoding._replace(similarity=similarity, normalize="Normalize" in kinds)
+    encoding = encoding._replace(similarity=similarity, normalize="Normalize" in kinds, dense=dense)
     return encoding, transformer.get("max_seq_length")
 
 
-def write_encoding(encoding: Encoding, folder: Path, width: int, max_length: int | None, *, has_template: bool) -> None:
-    """Under the library's older names, which its releases all read. Keys that only later ones know appear if needed."""
-    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if encoding.normalize else {})
+def dense_paths(pretrained: Pretrained) -> list[str]:
+    modules = pretrained.read_json(MODULES) or []
+    return [module["path"] for module, kind in zip(modules, _kinds(modules), strict=True) if kind == "Dense"]
+
+
+def _config_in(pretrained: Pretrained, path: str) -> Any:
+    if (config := pretrained.read_json(file := f"{path}/config.json")) is None:
+        raise InputError(f"{pretrained.name} names {file} in its {MODULES}, and that file cannot be had.")
+    return config
+
+
+def write_encoding(
+    encoding: Encoding, folder: Path, width: int, max_length: int | None, *, has_template: bool
+) -> list[Path]:
+    """Write the files under the library's older names, which it always reads. Return the dense layers' folders."""
+    kinds = ["Transformer", "Pooling", *["Dense"] * len(encoding.dense), *["Normalize"] * encoding.normalize]
+    paths = [f"{index}_{kind}" * (index > 0) for index, kind in enumerate(kinds)]
     modes = [*list(_POOLING_KEYS)[:4], encoding.pooling]
     files = {
         MODULES: [
             {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for index, (kind, path) in enumerate(paths.items())
+            for index, (kind, path) in enumerate(zip(kinds, paths, strict=True))
         ],
         # Unless told, the library would put each text through the tokenizer's chat template.
         _TRANSFORMER: {"max_seq_length": max_length, "do_lower_case": encoding.lower_case}
@@ -120,7 +153,11 @@ def write_encoding(encoding: Encoding, folder: Path, width: int, max_length: int
         | {_POOLING_KEYS[mode]: mode == encoding.pooling for mode in modes}
         | ({} if encoding.include_prompt else {"include_prompt": False}),
     }
-    for path in paths.values():
+    for path, (inputs, outputs, bias, activation) in zip(paths[2:], encoding.dense, strict=False):
+        layer = {"in_features": inputs, "out_features": outputs, "bias": bias}
+        files[f"{path}/config.json"] = layer | {"activation_function": f"torch.nn.{activation}"}
+    for path in paths:
         (folder / path).mkdir(exist_ok=True)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    return [folder / path for path in paths[2 : 2 + len(encoding.dense)]]

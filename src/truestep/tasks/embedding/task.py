@@ -1,6 +1,6 @@
 """Embeddings for search: a query's vector should be nearer to its positive's than to any other passage's in the batch.
 
-The model has no head, so its "logits" are the states of the tokens that are pooled.
+The model's head is a pooler, so its "logits" are the texts' vectors.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,61 +13,68 @@ from typing import Any
 import numpy as np
 
 from truestep.core.errors import InputError
-from truestep.core.examples import Example, Part, Record, Schema, Usage
+from truestep.core.examples import POOLER, Example, Record, Schema, Usage
 from truestep.core.forward import Objective, Outputs
-from truestep.core.messages import Note, say
+from truestep.core.messages import Note, plural, say
 from truestep.readers.formats.cells import quote
 from truestep.readers.layouts.search_columns import DOCUMENT, QUERY, ROLES
 from truestep.readers.search import SearchReader
-from truestep.tasks.embedding.pooling import Pooling, Role
-from truestep.tasks.embedding.retrieval import Embedded, Pair, rank
+from truestep.tasks.embedding.prompts import Prompter, Role
+from truestep.tasks.embedding.retrieval import RankScorer, VectorSearcher
 from truestep.tasks.embedding.sentence_files import MODULES, Encoding, has_pooling, read_encoding, write_encoding
+from truestep.tasks.embedding.similarity import Contrast, Pair, TaughtPair
 from truestep.tasks.hints import Pretrained, Tensor
 from truestep.tasks.parts.encoder import Encoder, Encodings
 from truestep.tasks.parts.head import Stock, TaskHead
 from truestep.tasks.parts.loss import Loss, Scores
 from truestep.tasks.parts.predictor import Prediction, RowPredictor
 from truestep.tasks.parts.schedule import Schedule
-from truestep.tasks.parts.scorer import Resampler, Scorer
-from truestep.tasks.scores.metrics import worst
 from truestep.tasks.settings import MethodSettings
 from truestep.tasks.task import Missing, Task
 
 
-class Pooled(Part):
+class SearchEncoder(Encoder):
     @cached_property
-    def pooling(self) -> Pooling:
-        return Pooling(Encoding(**self.schema.options["encoding"]), self.tokenizer)
+    def _prompter(self) -> Prompter:
+        return Prompter(Encoding.of(self.schema), self.tokenizer)
 
-
-class SearchEncoder(Encoder, Pooled):
     def fitted(self, pretrained: Pretrained, max_length: int | None, train: Sequence[Record] = ()) -> Schema:
-        encoding, own_length = read_encoding(pretrained) or (Encoding(**self.schema.options.get("encoding", {})), None)
+        encoding, own_length = read_encoding(pretrained) or (Encoding.of(self.schema), None)
         if train:
-            prompts = (f", {quote(text)} before a {role}" for role in ROLES if (text := encoding.prompt(role)))
+            steps = [f", {quote(text)} before a {role}" for role in ROLES if (text := encoding.prompt(role))]
+            steps += [f", then {plural(len(encoding.dense), 'dense layer')}"] * bool(encoding.dense)
+            steps += [f", compared by {encoding.similarity}"] * (encoding.similarity != "cosine")
             source = "as the model's files say" if has_pooling(pretrained) else f"since the model has no {MODULES}"
-            how = "" if encoding.similarity == "cosine" else f", compared by {encoding.similarity}"
-            say(f"Pooling: {encoding.pooling}{''.join(prompts)}{how}, {source}.")
+            say(f"Pooling: {encoding.pooling}{''.join(steps)}, {source}.")
         length = pretrained.max_length(max_length)
         if max_length is None and has_pooling(pretrained):  # As sentence-transformers reads it.
             length = min(length, own_length or pretrained.tokenizer.model_max_length)
-        width = pretrained.config.get_text_config().hidden_size
-        options = {"encoding": encoding._asdict(), "width": width}
+        options = {"encoding": encoding.as_options(), "width": pretrained.config.get_text_config().hidden_size}
         return replace(self.schema, max_length=length, options=self.schema.options | options)
 
     def encode(self, records: Sequence[Record], notes: list[Note]) -> Encodings:
-        """Put the query's sequence first. A record that is only to be embedded has its role for its details."""
-        sequences = self.pooling.sequences(chain.from_iterable(map(_with_roles, records)), self.schema.max_length)
+        """Put the query's sequence first. A record's details are a teacher's scores or, without a target, its role."""
+        sequences = self._prompter.sequences(chain.from_iterable(map(_with_roles, records)), self.schema.max_length)
         for row, record in enumerate(records):
             tokens, cuts = zip(*islice(sequences, 1 + len(record.target or ())), strict=True)
             target = record.target and Pair(record.texts[0], record.target[0], record.target)
+            if target and record.details:
+                target = TaughtPair(**vars(target), scores=record.details)
             yield Example(row, tokens, target), any(cuts)
 
 
-class BareHead(TaskHead, Pooled):
-    def write_files(self, folder: Path) -> None:
-        width, length = self.schema.options["width"], self.schema.max_length
-        write_encoding(self.pooling.encoding, folder, width, length, has_template=bool(self.tokenizer.chat_template))
+class PoolingHead(TaskHead):
+    def complete(self, model: Any, pretrained: Pretrained) -> None:
+        from truestep.tasks.embedding.pooler import Pooler
+
+        model.add_module(POOLER, pooler := Pooler(Encoding.of(self.schema), pretrained))
+        model._keys_to_ignore_on_save = set(pooler.state_dict(prefix=f"{POOLER}."))
+
+    def write_files(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        from truestep.tasks.embedding.pooler import save_dense
+
+        sizes, has_template = (self.schema.options["width"], self.schema.max_length), self.tokenizer.chat_template
+        save_dense(weights, write_encoding(Encoding.of(self.schema), folder, *sizes, has_template=bool(has_template)))
 
 
 class SearchStock(Stock):
@@ -75,75 +82,46 @@ class SearchStock(Stock):
         return Schema(self.schema.task) if has_pooling(pretrained) else None
 
 
-class SearchLoss(Loss, Pooled):
+class SearchLoss(Loss):
     """The loss outside training, where no row has one by itself: the scorer gives the whole set's."""
 
     def for_training(self, settings: MethodSettings, targets: Iterable[Any]) -> Loss:
         super().for_training(settings, targets)
         if getattr(settings, "batch_size", None) == 1 and all(len(pair.passages) == 1 for pair in targets):
             raise InputError("with --batch-size 1 and no negatives, a query has nothing to tell apart. Raise it.")
-        temperature = getattr(settings, "similarity_temperature", self.pooling.encoding.temperature)
-        return InBatchNegatives(temperature).given(self.schema, self.tokenizer)
+        encoding, widths = Encoding.of(self.schema), getattr(settings, "matryoshka", None) or ()
+        whole = encoding.dense[-1][1] if encoding.dense else self.schema.options["width"]
+        if wrong := [width for width in widths if not 0 < width <= whole]:
+            raise InputError(f"--matryoshka takes widths from 1 to {whole}, which the vectors have; got {wrong[0]}.")
+        temperature = getattr(settings, "similarity_temperature", encoding.temperature)
+        teaching = (settings.teacher_weight, settings.teacher_temperature) if settings.teacher else ()
+        shorter = sorted({*widths} - {whole})
+        return InBatchNegatives(Contrast(encoding.similarity, temperature, shorter, *teaching)).given(self.schema)
 
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
-        return self.pooling.collate(examples)
+        return {}
 
     def total(self, logits: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        return (0 * logits).sum()  # It shows a state that is NaN.
+        return (0 * logits).sum()  # It shows a vector that is NaN.
 
     def scores(self, logits: Tensor, examples: Sequence[Example]) -> list[Scores]:
         ends = np.cumsum([len(example.sequences) for example in examples])
-        return np.split(self.pooling.vectors(logits.detach(), examples).cpu().numpy(), ends[:-1])
+        return np.split(logits.detach().cpu().numpy(), ends[:-1])
 
 
 @dataclass(frozen=True)
 class InBatchNegatives(SearchLoss):
     """The loss in training, where it is a `CoupledObjective`."""
 
-    temperature: float
+    contrast: Contrast
 
     def gather(self, outputs: Outputs, examples: Sequence[Example]) -> Any:
-        return [(example.row, example.target) for example in examples], self.pooling.vectors(outputs.logits, examples)
+        return [(example.row, example.target) for example in examples], outputs.logits
 
     def second_pass(self, gathered: Sequence[Any]) -> Objective:
         from truestep.tasks.embedding.contrastive import CachedGradients
 
-        return CachedGradients.of(self.pooling, gathered, self.temperature)
-
-
-class RankScorer(Scorer, Pooled):
-    names = ("mrr", "recall_at_1", "recall_at_10")
-
-    def examples(self, examples: Sequence[Example]) -> Sequence[Example]:
-        """Embed a passage that several rows have for the first of them alone."""
-        seen: set[str] = set()
-
-        def without_seen(example: Example) -> Example:
-            query, *passages = example.sequences
-            new = {text: own for text, own in zip(example.target.passages, passages, strict=True) if text not in seen}
-            seen.update(new)
-            return Example(example.row, (query, *new.values()), replace(example.target, passages=tuple(new)))
-
-        return [without_seen(example) if example.target else example for example in examples]
-
-    def outcome(self, scores: Scores, target: Pair) -> Embedded:
-        return Embedded(target, scores)
-
-    def metrics(self, outcomes: Sequence[Embedded], loss: float) -> dict[str, float]:
-        return rank(outcomes, self.pooling.encoding).metrics()
-
-    def resampler(self, outcomes: Sequence[Embedded]) -> Resampler:
-        """Draw the queries anew, and keep the passages."""
-        return rank(outcomes, self.pooling.encoding).metrics
-
-    def analysis(self, outcomes: Sequence[Embedded]) -> dict[str, Any]:
-        ranks, _, firsts = rank(outcomes, self.pooling.encoding)
-        expected = {row: quote(outcomes[row].pair.positive, 200) for row in worst(ranks, ranks > 1)}
-        mistakes = [
-            {"row": row, "expected": f"rank {ranks[row]:,}: {text}", "predicted": quote(firsts[row], 200)}
-            for row, text in expected.items()
-        ]
-        return {"mistakes": mistakes}
+        return CachedGradients.of(gathered, self.contrast)
 
 
 class VectorPredictor(RowPredictor):
@@ -165,14 +143,15 @@ TASK = Task(
     name="embedding",
     reader=SearchReader(),
     encoder=SearchEncoder(),
-    head=BareHead("AutoModel", "an embedding model", bare=True),
+    head=PoolingHead("AutoModel", "an embedding model", bare=True),
     objective=SearchLoss(),
     divergence=Missing("it compares two predictions for a row, and here a row's prediction depends on the whole batch"),
     scorer=RankScorer(),
+    searcher=VectorSearcher(),
     predictor=VectorPredictor(),
     stock=SearchStock(),
     schedule=Schedule(large={"epochs": 3.0, "batch_size": 64, "lr": 2e-5}),
-    defaults={"similarity_temperature": lambda schema: Encoding(**schema.options["encoding"]).temperature},
+    defaults={"similarity_temperature": lambda schema: Encoding.of(schema).temperature, "matryoshka": None},
     usage=Usage(
         "sentence-similarity",
         library="sentence-transformers",

@@ -1,7 +1,7 @@
 """The parts of a task that deal with the model: the head that it gets, and the stock models that have one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from truestep.core.examples import IGNORED, Example, Head, Part, Schema, Tokens
 from truestep.core.messages import Note
-from truestep.tasks.hints import Pretrained
+from truestep.tasks.hints import Pretrained, Tensor
 
 HEADLESS = "headless"  # In the options of a published model's schema: its kind tells the task, and it has no head yet.
 
@@ -39,8 +39,8 @@ class TaskHead(Head, Part):
         """List the tokens that the task needs and the model has not learnt. Their rows train, even beside adapters."""
         return []
 
-    def write_files(self, folder: Path) -> None:
-        """Add to a saved model's folder what another library needs to load it. No weights are read."""
+    def write_files(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        """Add to a saved model's folder what another library needs to load it."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from truestep.core.pictures import named
 from truestep.tasks.parts.loss import Scores
 
 Resampler = Callable[[NDArray[np.integer]], dict[str, float]]
+Run = Callable[[Sequence[Record]], list[Scores]]  # Gives a model's outputs for records without targets.
 
 
 class Outcome(NamedTuple):
@@ -24,7 +25,7 @@ class Outcome(NamedTuple):
 class Review(NamedTuple):
     """A labelled row beside the model's answer, for someone who looks for wrong labels."""
 
-    doubt: float  # The higher, the less the model believes the label.
+    doubt: float | None  # The higher, the less the model believes the label. None for a row that is not to be listed.
     columns: dict[str, Any]
 
 
@@ -35,13 +36,31 @@ class Scorer(Part):
     # Sets an outcome beside its row's label, for --mistakes. None where there is nothing to compare.
     review: Callable[[Any, Record], Review] | None = None
 
+    @property
+    def reported(self) -> tuple[str, ...]:
+        """Name the metrics that get an interval."""
+        return self.names
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Digest what the scores depend on beside the rows, for a resume to recognise."""
+        return {}
+
     def examples(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Drop from many examples the sequences that need to run only once for all of them."""
         return examples
 
     def outcome(self, scores: Scores, target: Any) -> Any:
-        """Pick what evaluation keeps of an example, and the methods below get. A task with many outputs keeps less."""
+        """Pick what evaluation keeps of an example. A task with many outputs keeps less."""
         return Outcome(scores, target)
+
+    def collect(self, outcomes: Sequence[Any], run: Run) -> Sequence[Any]:
+        """Turn the examples' outcomes into the units that are scored, which the methods below get."""
+        return outcomes
+
+    def places(self, outcomes: Sequence[Any]) -> Sequence[int]:
+        """Tell for each collected outcome which example it goes by."""
+        return range(len(outcomes))
 
     def resampler(self, outcomes: Sequence[Any]) -> Resampler:
         """Make the function from rows, which may repeat, to their metrics. An interval calls it hundreds of times."""

@@ -18,7 +18,7 @@ def intervals(scorer: Scorer, outcomes: Sequence[Any], metrics: Mapping[str, flo
     """Bootstrap each metric over the examples. No setting seeds it, so a run and `evaluate` agree."""
     if not (size := len(outcomes)):
         return {}
-    found = bootstrap(scorer.resampler(outcomes), size, {name: metrics[name] for name in scorer.names})
+    found = bootstrap(scorer.resampler(outcomes), size, {name: metrics[name] for name in scorer.reported})
     return found | {name: wilson(metrics[name], size) for name in scorer.row_shares if name in scorer.names}
 
 

@@ -1,0 +1,63 @@
+"""Judgements that name their passages, and perhaps their queries, by id."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from truestep.core.errors import InputError
+from truestep.core.settings import Source, sources_in
+from truestep.readers.formats.beir import file_beside
+from truestep.readers.formats.cells import Cells, name_key, quote, text_of
+from truestep.readers.formats.tables import Table
+from truestep.readers.layouts.rows import rewritten
+from truestep.readers.layouts.search_columns import DOCUMENTS, PASSAGE_IDS, QUERIES
+from truestep.readers.passages import corpus_for, open_corpus, passages_of
+
+
+def with_texts_for_ids(table: Table, source: Source, corpus: Source, encoding: str | None) -> Table:
+    """Put the texts in the ids' place. Any other table stays as it is."""
+
+    def column(*keys: str) -> str | None:
+        return next((name for key in keys for name in table.columns if name_key(name) == key), None)
+
+    passage_id, query_id = column(*PASSAGE_IDS), None if column(*QUERIES) else column("queryid", "qid")
+    if not passage_id or column("positive", *DOCUMENTS) or not (query_id or column(*QUERIES)):
+        return table
+    wanted = {"passage": (passage_id, corpus_for(source, corpus))}
+    if query_id:
+        wanted = {"query": (query_id, file_beside(source, "queries"))} | wanted
+    elif wanted["passage"][1] is None:
+        return table
+    if lacking := [role for role, (_, file) in wanted.items() if file is None]:
+        cure = "Put it in qrels/, beside queries.jsonl and corpus.jsonl." if "query" in lacking else "Give --corpus."
+        raise InputError(f"{table.name} names each {lacking[0]} by an id, and no file has their texts. {cure}")
+    files = {role: open_corpus(file, encoding) for role, (_, file) in wanted.items()}
+    ids = {role: name for role, (name, _) in wanted.items()}
+    texts = {role: _texts(files[role], {text_of(row.cells[name]) for row in table}) for role, name in ids.items()}
+
+    def found(cells: Cells) -> Cells:
+        named = {role: text_of(cells[name]) for role, name in ids.items()}
+        for role, name in named.items():
+            if name and name not in texts[role]:
+                raise InputError(f"the {role} {quote(name)} is not in {files[role].name}. Add it, or remove this row.")
+        return {role: texts[role].get(name, "") if name else "" for role, name in named.items()}
+
+    columns = [*ids, *(name for name in table.columns if name not in ids.values())]
+    return replace(rewritten(table, columns, found), sources=tuple(ids.values()), is_qrels=True)
+
+
+def files_of_texts(sources: Sequence[Source], corpus: Source) -> tuple[Source, ...]:
+    """List the other files that these sources' ids may be looked up in."""
+    beside = (file_beside(source, name) for source in sources for name in ("queries", "corpus"))
+    return *filter(None, beside), *(() if corpus is None else sources_in(corpus))
+
+
+def _texts(table: Table, wanted: Collection[str]) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    has_ids = False
+    for place, passage in passages_of(table):
+        has_ids |= bool(passage.id)
+        if passage.id and passage.id in wanted and texts.setdefault(passage.id, passage.text) != passage.text:
+            raise InputError(f"{table.name}, {place}: an earlier row has the id {quote(passage.id)} too. Change one.")
+    if not has_ids:
+        raise InputError(f'{table.name} has no ids, by which the judgements name its rows. Call their column "id".')
+    return texts

@@ -1,0 +1,1 @@
+"""What embedding models and rerankers share: finding the best passages, and scoring where the positives rank."""
