@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 LOWEST := $(VENV)/lowest
-EXTRAS := parquet xlsx datasets qlora seq2seq math vision onnx deepspeed tensorboard mlflow wandb
+EXTRAS := parquet xlsx datasets hf qlora seq2seq math vision onnx deepspeed tensorboard mlflow wandb
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder
 INSTALL ?= $(BIN)/pip install
 

@@ -75,6 +75,13 @@ def vectors(folder):
     return pytest.approx(SentenceTransformer(folder, device="cpu").encode(TEXTS), abs=1e-5), TEXTS
 
 
+def ranks(folder):
+    from sentence_transformers import CrossEncoder
+
+    pairs = [(text, "yes") for text in TEXTS]
+    return pytest.approx(CrossEncoder(folder, device="cpu").predict(pairs).tolist(), abs=1e-5), pairs
+
+
 def replies(folder):
     model, tokenizer = CAUSAL.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(
@@ -99,6 +106,7 @@ STOCK = {
     "multiple-choice": (tiny.save, plain.rows(task="multiple-choice"), choices),
     "tokens": (tiny.save, [{"tokens": ["red", "cat", "is"], "ner_tags": ["B-A", "B-B", "O"]}] * 2, tags),
     "qa": (tiny.save, [ANSWERED] * 2, answers),
+    "rerank": (tiny.save, [row | {"negative": "no"} for row in SEARCH], ranks),
     "embedding": (tiny.save, SEARCH, vectors),
     "reward": (tiny.save, PAIRS, lambda folder: values(folder, [(text, "yes") for text in TEXTS])),
     "chat": (case_models.chat, CASES / "messages.jsonl", replies),

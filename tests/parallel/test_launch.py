@@ -12,6 +12,7 @@ import pytest
 import torch
 import yaml
 from parallel.layouts import Outcome, check
+from parallel.network import on_loopback
 
 import truestep
 
@@ -138,9 +139,6 @@ def test_a_script_shows_another_process_s_error_once(tmp_path):
 
 
 def in_own_network(inputs, folder, commands, job="classifier", **changes):
-    """These launchers listen on every interface, so they get a network that has nothing but loopback."""
-    if sys.platform != "linux" or subprocess.run("unshare -rn ip link set lo up", shell=True).returncode:
-        pytest.skip("needs a network namespace")
     settings = inputs.job(job)
     arguments = f"-m truestep {settings.pop('job')} --config job.yaml --out run"
     for split in ("train", "eval") if job == "classifier" else ():
@@ -150,11 +148,7 @@ def in_own_network(inputs, folder, commands, job="classifier", **changes):
     started = " ".join(
         f"{shlex.quote(sys.executable)} {command} {arguments} & p{at}=$!;" for at, command in enumerate(commands)
     )
-    script = f"ip link set lo up; {started} " + " && ".join(f"wait $p{at}" for at in range(len(commands)))
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    command = ["unshare", "-rn", "--pid", "--kill-child", "--mount-proc", "sh", "-c", script]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
+    done = on_loopback(f"{started} " + " && ".join(f"wait $p{at}" for at in range(len(commands))), folder)
     assert (done.stdout + done.stderr).count("Training on 2 processes") == 1
     check(Outcome.read(folder / "run"), inputs.alone(job), inputs.alone(job, epochs=0))
     return json.loads((folder / "run" / "result.json").read_text())["hardware"]["strategy"]

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from truestep.runs.reports.ranking import Entry, Trial, rank
-from truestep.training.selection import lower_is_better
+from truestep.runs.scores import lower_is_better
 
 
 def trials(scores, metric="accuracy", **data):
@@ -51,9 +51,7 @@ def test_the_metrics_direction_decides(metric, best):
 
 
 def test_scores_on_different_data_are_never_compared():
-    rankings = rank(
-        trials({"a": [0.9], "b": [0.8]}, glue="mrpc") + trials({"a": [0.5], "b": [0.6]}, glue="rte"), lower_is_better
-    )
+    rankings = rank(trials({"a": [0.9], "b": [0.8]}, glue="mrpc") + trials({"a": [0.5], "b": [0.6]}, glue="rte"))
     assert [(ranking.title, verdicts(ranking)[0][0]) for ranking in rankings] == [
         ("glue mrpc, accuracy", "a"),
         ("glue rte, accuracy", "b"),

@@ -241,3 +241,23 @@ def test_the_card_names_no_local_path(tmp_path):
     front_matter, text = card_of(make_run(tmp_path / "a", model=str(tmp_path / "base"), train=str(tmp_path / "t.csv")))
     assert "base_model" not in front_matter
     assert str(tmp_path) not in text
+
+
+@pytest.mark.parametrize(
+    ("metric", "before", "verdict", "advice"),
+    [
+        ("accuracy", 0.5, "clearly better than the starting model", "truestep predict"),
+        ("accuracy", 0.75, "cannot tell the model from the starting model", "Train on more rows"),
+        ("accuracy", 0.95, "clearly worse", "lower --lr"),
+        ("mse", 0.95, "clearly better", "rests on 40 rows"),
+        ("accuracy", None, "clearly better than always answering “&lt;b&gt;”", "truestep predict"),
+    ],
+)
+def test_it_opens_with_the_score_a_verdict_and_what_to_do(tmp_path, metric, before, verdict, advice):
+    (tmp_path / "config.yaml").write_text("out: runs/mine")
+    (tmp_path / "analysis.json").write_text(json.dumps({"baseline": {"label": "<b>", "accuracy": 0.4}}))
+    result = {"job": "finetune", "steps": 1, "metric": metric, "evaluations": {"holdout": {metric: 0.8}}}
+    result |= {"intervals": {"evaluations": {"holdout": {metric: [0.7, 0.9]}}}, "examples": {"holdout": 40}}
+    write_report(tmp_path, result | {"before": before and {"evaluations": {"holdout": {metric: before}}}})
+    opening = (tmp_path / "report.html").read_text().partition("<body>")[2].partition('class="figures"')[0]
+    assert all(text in opening for text in ("0.8000", "0.700 to 0.900", f"{before or 0.4:.4f}", verdict, advice))

@@ -11,19 +11,28 @@ from truestep.api.supervised import Output, Supervised, label_key
 from truestep.core.errors import InputError
 from truestep.core.examples import IGNORED, Example, Tokens
 from truestep.core.patching import in_mode
+from truestep.models.architectures import is_encoder_decoder
 from truestep.models.runner import Runner
 from truestep.tasks.table import stock_schema, task_for
 from truestep.tasks.task import Task
 
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
+_SHIFTED = "decoder_input_ids"  # A collator may make them from the labels, as the model would.
 
 
 def stock_task(model: Any, tokenizer: Any, batch: Any, supervised: Supervised) -> Task | None:
     """Find the task whose loss is the one that this model would compute for such batches, if there is one."""
-    if not type(model).__module__.startswith("transformers.models.") or not _has_plain_inputs(batch, supervised):
+    if not type(model).__module__.startswith("transformers.models.") or not isinstance(batch, Mapping):
         return None
-    labels = supervised.labels(batch)
-    schema = None if labels is None else stock_schema(model.config, type(model).__name__, labels)
+    if (labels := supervised.labels(batch)) is None:
+        return None
+    if is_encoder_decoder(model):
+        if labels.ndim != 2 or ((labels[:, :-1] == IGNORED) & (labels[:, 1:] != IGNORED)).any():
+            return None
+        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        if shift and (given := batch.get(_SHIFTED)) is not None and given.equal(shift(labels=labels)):
+            batch = {name: value for name, value in batch.items() if name != _SHIFTED}
+    schema = stock_schema(model.config, type(model).__name__, labels) if _has_plain_inputs(batch, supervised) else None
     return None if schema is None else task_for(schema, tokenizer)
 
 
@@ -32,7 +41,7 @@ def unpadded(batch: Mapping[str, Tensor], rows: Sequence[int], task: Task) -> li
     labels = batch[label_key(batch) or ""].cpu().numpy()
     assert task.stock
     examples = (
-        task.stock.example(row, tokens, own if task.head.pooled else own[real])
+        task.stock.example(row, tokens, own if task.head.pooled or task.head.encoder_decoder else own[real])
         for row, (tokens, real), own in zip(rows, _sequences(batch), labels, strict=True)
     )
     return [example for example in examples if example is not None]

@@ -10,7 +10,7 @@ from truestep.cli.flags import Parser
 from truestep.core.messages import is_main_process, plural
 from truestep.core.settings import Settings
 from truestep.jobs.launch import launch
-from truestep.jobs.settings import JOBS
+from truestep.jobs.settings import JOBS, VerifySettings
 from truestep.models.settings import GenerationSettings, ModelSettings
 from truestep.runs.files import to_json
 from truestep.serving.scoring import evaluate
@@ -55,6 +55,13 @@ def _run_job(job: str, /, config: str | None, **given: Any) -> None:
         print(summary.of_run(result))
 
 
+def _verify(config: str | None, **given: Any) -> int:
+    checks = launch(VerifySettings.gather(given, config))
+    if is_main_process():
+        print(summary.of_checks(checks))
+    return int(not all(check.passes for check in checks))
+
+
 def _evaluate(as_json: bool, model: str, file: str, **given: Any) -> None:
     scores = evaluate(model, file, **given)
     print(to_json(scores) if as_json else summary.of_evaluation(scores))
@@ -66,13 +73,11 @@ def _predict(**given: Any) -> None:
 
 def _job(job: str, text: str, usage: str, *own: str) -> Command:
     first = ("model", "train", "eval", "out", "epochs", "batch_size", "lr", *own, "resume")
-    arguments = [
-        _argument("--config", "Settings in YAML, such as a run's config.yaml. Flags win.", "FILE"),
-        lambda parser: parser.add_settings(JOBS[job], first),
-    ]
+    arguments = [_CONFIG, lambda parser: parser.add_settings(JOBS[job], first)]
     return Command(text, f"--model M {usage} [--out DIR] [options]", partial(_run_job, job), arguments)
 
 
+_CONFIG = _argument("--config", "Settings in YAML, such as a run's config.yaml. Flags win.", "FILE")
 _ANY_MODEL = "A run's folder or its model/, an exported folder, or a name on the hub."
 _MODEL = _argument("model", _ANY_MODEL, "MODEL")
 _JSON = _argument("--json", "Print the result as JSON.", action="store_true", dest="as_json")
@@ -132,6 +137,12 @@ COMMANDS = {
         "--train F [--eval F] --keep 0.25",
         "keep",
         "max_length",
+    ),
+    "verify": Command(
+        "Check that an update is the whole batch's, on your model, data and hardware.",
+        "--model M --train F [finetune's options]",
+        _verify,
+        [_CONFIG, lambda parser: parser.add_settings(VerifySettings, ("model", "train"))],
     ),
     "evaluate": Command(
         "Score a model on a labelled file.",

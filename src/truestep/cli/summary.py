@@ -9,6 +9,7 @@ from truestep.runs.scores import ScoredSet, interval_text, scored_sets
 from truestep.tasks.table import CORPUS_TASKS
 
 if TYPE_CHECKING:
+    from truestep.jobs.verify import Check
     from truestep.training.result import RunResult
 
 _WIDTH = 120  # A wider table of scores is turned, to a line for each metric.
@@ -59,6 +60,13 @@ def of_evaluation(scores: Mapping[str, Any]) -> str:
         rows = ([row["label"], *(_number(row[key]) for key in names)] for row in classes)
         lines += ["", *aligned([["", *names], *rows])]
     return "\n".join(lines)
+
+
+def of_checks(checks: Sequence["Check"]) -> str:
+    rows = [[one.title, f"{one.distance:.1e}", f"{one.limit:.1e}", "ok" if one.passes else "FAILED"] for one in checks]
+    failed = sum(not one.passes for one in checks)
+    verdict = f"{failed} of {len(checks)} checks failed." if failed else "All checks passed."
+    return "\n".join([*aligned([["", "distance", "limit", ""], *rows]), "", verdict])
 
 
 def _metrics(scores: Mapping[str, Any]) -> list[str]:

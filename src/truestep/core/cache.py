@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,11 +16,22 @@ from truestep.core.messages import byte_size, say
 CORPORA, EXAMPLES = "corpora", "examples"  # The kinds of entry.
 _DISK_SHARE = 0.1  # Beyond this, the entries that were used longest ago go,
 _RECENT = 3600  # but none that was used within so many seconds.
+_ELSEWHERE: ContextVar[Path | None] = ContextVar("cache", default=None)
 
 
 def cache_folder() -> Path:
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TRUESTEP_CACHE") or user_cache / "truestep")
+    return _ELSEWHERE.get() or Path(os.environ.get("TRUESTEP_CACHE") or user_cache / "truestep")
+
+
+@contextmanager
+def cache_in(folder: Path) -> Iterator[None]:
+    """Use another folder for a while, for work that is to leave nothing behind."""
+    token = _ELSEWHERE.set(folder)
+    try:
+        yield
+    finally:
+        _ELSEWHERE.reset(token)
 
 
 @contextmanager

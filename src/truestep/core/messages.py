@@ -12,6 +12,7 @@ from truestep.core.errors import InputError
 Item = TypeVar("Item")
 _MANY = 50_000
 _SAID: ContextVar[list[str] | None] = ContextVar("said", default=None)
+_HUSHED = ContextVar("hushed", default=False)
 
 
 class Outlet:
@@ -58,6 +59,16 @@ def recorded() -> Iterator[list[str]]:
         _SAID.reset(token)
 
 
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Say nothing, for work that repeats what has been said."""
+    token = _HUSHED.set(True)
+    try:
+        yield
+    finally:
+        _HUSHED.reset(token)
+
+
 def with_progress(items: Iterable[Item], what: str, total: int) -> Iterator[Item]:
     """Show a bar on a terminal while there are many items to go through, and elsewhere a line."""
     if total < _MANY or not is_main_process() or sys.stderr is None:
@@ -75,7 +86,7 @@ def with_progress(items: Iterable[Item], what: str, total: int) -> Iterator[Item
 def say(text: str) -> None:
     if (said := _SAID.get()) is not None:
         said.append(text)
-    if is_main_process() and sys.stderr is not None:
+    if is_main_process() and sys.stderr is not None and not _HUSHED.get():
         print(text, file=Outlet(sys.stderr), flush=True)
 
 

@@ -83,6 +83,9 @@ class Recovery:
             scale.count_clean_update(reduced.scales)
         return reduced[:2]
 
+    def note(self, numbers: Numbers) -> None:
+        self.non_finite_in_a_row = 0 if numbers.finite else self.non_finite_in_a_row + 1
+
     def fail_if_diverged(self, step: int, at_end: bool = False) -> None:
         streak = self.non_finite_in_a_row
         if streak >= _MOST_NON_FINITE or (at_end and streak >= min(step, _MOST_AT_END) > 0):

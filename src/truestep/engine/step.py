@@ -74,7 +74,7 @@ class Updater:
             if read is not None:
                 numbers = read()
                 losses, norm, applied = numbers.losses, self.clipping.total(numbers.norms), numbers.finite
-                self.recovery.non_finite_in_a_row = 0 if applied else self.recovery.non_finite_in_a_row + 1
+                self.recovery.note(numbers)
             self.embeddings.after_update()
             # Updates overlap where results are read late, and no time may count twice.
             since, self._last_result = max(started, self._last_result), time.perf_counter()
@@ -82,6 +82,26 @@ class Updater:
             return StepResult(batch.step + 1, sum(losses.values()), losses, lr, norm, *work, not applied, scale)
 
         return result
+
+    def differentiate(self, share: Any, loss: BatchLoss[Any]) -> Numbers | None:
+        """Take the first four steps, for a caller who clips and steps. Return None if the batch has no targets.
+
+        The weights are left with the whole batch's gradient, or with none if that is not finite.
+        """
+        self.executor = self.executor.renewed()
+        with self.executor.computing():
+            batch = self.splitter.plan(share, loss, self.steps)
+            accumulate = partial(self.recovery.accumulating, self.executor, batch)
+
+            def attempt() -> Numbers:
+                return self.recovery.without_overflow(self.reducer, accumulate(), accumulate)[1]
+
+            numbers = self.recovery.retrying(attempt, batch) if any(batch.totals.values()) else None
+        self.strategy.share_buffers()
+        self.steps += 1
+        if numbers is not None:
+            self.recovery.note(numbers)
+        return numbers
 
     @contextmanager
     def training(self, loss: BatchLoss[Any], total_steps: int, meddling: Meddling) -> Iterator[None]:

@@ -10,7 +10,7 @@ from truestep.jobs.defaults import complete_settings
 from truestep.jobs.fit import plan_run
 from truestep.jobs.head import score_head, start_head
 from truestep.jobs.job import Job, open_job
-from truestep.jobs.prepared import Prepared, prepare
+from truestep.jobs.prepared import Prepared, Preparing, prepare
 from truestep.jobs.sampled import plan_sampled
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.dropout import rates
@@ -27,10 +27,14 @@ def finetune(given: FinetuneSettings, callbacks: Sequence[Callback] = ()) -> Run
     return run(plan_finetune(given), callbacks)
 
 
-def plan_finetune(given: FinetuneSettings) -> RunSpec:
+def prepare_rows(job: Job[FinetuneSettings]) -> Prepared:
+    return with_candidates(job, prepare(job))
+
+
+def plan_finetune(given: FinetuneSettings, prepare: Preparing = prepare_rows) -> RunSpec:
     if (task := sampling_task(given)) is not None:
-        return plan_sampled(given.replace(task=task), plan_prepared)
-    return plan_prepared(job := open_job(given), with_candidates(job, prepare(job)))
+        return plan_sampled(given.replace(task=task), prepare, plan_prepared)
+    return plan_prepared(job := open_job(given), prepare(job))
 
 
 def plan_prepared(job: Job[FinetuneSettings], prepared: Prepared) -> RunSpec:

@@ -7,7 +7,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from truestep.training.selection import lower_is_better
+from truestep.runs.scores import lower_is_better
 
 MEAN = "mean of folds"
 _CORRELATIONS = ("pearson", "spearman", "matthews_corrcoef")

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from truestep.training.result import RunResult
 
 
-def launch(settings: JobSettings, callbacks: Sequence[Callback] = ()) -> "RunResult":
+def launch(settings: JobSettings, callbacks: Sequence[Callback] = ()) -> Any:
+    """Start the job's processes, and return its result: a `RunResult`, unless the job only verifies."""
     # Jobs are imported after this, so that bad settings are refused before torch has loaded.
     choose.check(settings)
     place = current_place(settings)
@@ -35,7 +36,7 @@ def launch(settings: JobSettings, callbacks: Sequence[Callback] = ()) -> "RunRes
                 world_for_job(settings, device, "truestep.jobs.worker", pickle.dumps(_for_workers(settings)))
             )
         stack.enter_context(told_once(place))
-        if isinstance(settings, FinetuneSettings) and settings.folds:
+        if type(settings) is FinetuneSettings and settings.folds:
             from truestep.jobs.folds import cross_validate
 
             return cross_validate(settings, callbacks)

@@ -1,6 +1,6 @@
 """From a job to its data and its model, which `finetune` and `compress` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -79,6 +79,9 @@ class Prepared(NamedTuple):
     def can_do_task(self) -> bool:
         """Whether the starting model's answers mean anything."""
         return self.task.head.bare or not (self.loaded.new or self.loaded.added)
+
+
+Preparing = Callable[[Job[FinetuneSettings]], Prepared]
 
 
 def prepare(job: RowJob) -> Prepared:

@@ -15,7 +15,7 @@ from truestep.data.tokens.store import ExampleStore
 from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.jobs.job import Job, open_job
-from truestep.jobs.prepared import Data, Prepared, prepare
+from truestep.jobs.prepared import Data, Prepared, Preparing
 from truestep.jobs.settings import FinetuneSettings
 from truestep.models.choose import choose_runner
 from truestep.models.loading import Pretrained
@@ -31,7 +31,9 @@ from truestep.training.rollouts import ReferenceModel, Rollouts
 from truestep.training.spec import RunSpec
 
 
-def plan_sampled(given: FinetuneSettings, plan: Callable[[Job[FinetuneSettings], Prepared], RunSpec]) -> RunSpec:
+def plan_sampled(
+    given: FinetuneSettings, prepare: Preparing, plan: Callable[[Job[FinetuneSettings], Prepared], RunSpec]
+) -> RunSpec:
     """Plan a run as for any task, and then let the model's own answers take the place of the rows'."""
     world, judge = join(given), Judge(given)
     world.on_main(lambda: judge.load(world.device))

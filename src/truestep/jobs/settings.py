@@ -136,6 +136,10 @@ class FinetuneSettings(
         return getattr(self, name) in (None, "auto")
 
 
+class VerifySettings(FinetuneSettings):
+    job = "verify"
+
+
 class PretrainSettings(CorpusSettings, JobSettings):
     job = "pretrain"
 

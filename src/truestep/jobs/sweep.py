@@ -21,8 +21,8 @@ from truestep.runs.migrate import sweep_defaults, sweep_run
 from truestep.runs.reports.pages import setting
 from truestep.runs.reports.ranking import Ranking, Trial, rank, write_results
 from truestep.runs.reports.saved import read_json
+from truestep.runs.scores import lower_is_better
 from truestep.training.fingerprint import UNCHECKED_SETTINGS
-from truestep.training.selection import lower_is_better
 
 # A single run may change how it picks its model when it resumes. A sweep's runs have to stay comparable.
 MAY_CHANGE = UNCHECKED_SETTINGS - {"metric", "select", "patience", "eval_every"}

@@ -54,7 +54,7 @@ class KeyedDropout:
         is_off = names and not any(getattr(scope, name) for name in names)
         if current.call is None or not scope.training or is_off:
             return stock(*args, **kwargs)
-        with _Functions(partial(self._of_function, site)):
+        with DropoutFunctions(partial(self._of_function, site)):
             return stock(*args, **kwargs)
 
     def _of_function(self, site: Site, values: Tensor, rate: float) -> Tensor:
@@ -85,7 +85,7 @@ class KeyedDropout:
         return drop(values, rate, rows, site.columns(values, use))
 
 
-class _Functions(TorchFunctionMode):
+class DropoutFunctions(TorchFunctionMode):
     """Sends torch's dropout to `drop`, also that within its fused attention."""
 
     def __init__(self, drop: Callable[[Tensor, float], Tensor]) -> None:

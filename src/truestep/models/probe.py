@@ -12,6 +12,7 @@ from torch import nn
 from truestep.core.examples import Example, Tokens
 from truestep.core.patching import assigned, wrapped
 from truestep.core.pictures import PICTURES, placeholders, views_of
+from truestep.core.weights import HALF, is_stored
 from truestep.models.architectures import block_stacks, find_blocks, text_model, tower_weights
 from truestep.models.wrapped import without_hub_kernels
 
@@ -132,5 +133,7 @@ def abridged(model: Any, device: torch.device, *, towers: bool = False) -> Itera
         stack.enter_context(without_hub_kernels(model))
         stack.enter_context(wrapped((block, run if block in kept else pass_over) for block in dict.fromkeys(blocks)))
         for tensor in tensors([model]) - idle:
-            stack.enter_context(assigned(tensor, "data", tensor.data.to(device)))
+            # A caller's model may compute in half precision, whose rounding would pass for a difference.
+            dtype = torch.float32 if tensor.dtype in HALF and not is_stored(tensor) else tensor.dtype
+            stack.enter_context(assigned(tensor, "data", tensor.data.to(device, dtype)))
         yield

@@ -1,7 +1,10 @@
 """The scores in result.json, set by set. Intervals and thresholds may be absent."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+_LOWER_IS_BETTER = {"loss", "mse", "rmse", "mae", "mape", "perplexity", "ppl", "nll", "error", "wer", "cer", "kl"}
 
 
 class ScoredSet(NamedTuple):
@@ -38,6 +41,10 @@ def _with_comparisons(one: ScoredSet, result: Mapping[str, Any]) -> ScoredSet:
 
     unseen = entry("unseen") and ScoredSet(f"{one.name}, unseen rows", **entry("unseen"))
     return one._replace(before=entry("before"), unseen=unseen)
+
+
+def lower_is_better(metric: str) -> bool:
+    return not _LOWER_IS_BETTER.isdisjoint(re.split(r"[^a-z]+", metric.lower()))
 
 
 def interval_text(bounds: Sequence[float] | None) -> str:

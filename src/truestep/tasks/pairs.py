@@ -28,6 +28,7 @@ class Rewards(NamedTuple):
 
 class PairScorer(Scorer):
     names: tuple[str, ...] = ("accuracy", "margin")
+    floor = 0.5, "guessing"
 
     def outcome(self, scores: Scores, target: Any) -> Rewards:
         return Rewards(*scores[:, 0].tolist())

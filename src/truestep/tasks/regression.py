@@ -43,6 +43,7 @@ class SquaredError(Loss):
 
 class Correlations(Scorer):
     names = ("pearson", "spearman", "mse")
+    floor = 0.0, "guessing"
 
     def resampler(self, outcomes: Sequence[Outcome]) -> Resampler:
         true, predicted = _points(outcomes).T

@@ -7,8 +7,10 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from truestep.core.examples import Example, Record, Schema, Tokens, Usage
+from truestep.core.errors import InputError
+from truestep.core.examples import IGNORED, Example, Integers, Record, Schema, Tokens, Usage
 from truestep.core.messages import Note, plural, show, warn
 from truestep.data.tokens.directions import Directions
 from truestep.data.tokens.tokenise import tokenise
@@ -51,7 +53,7 @@ class SourceEncoder(Encoder):
             shortened += target_cut
             if self.tokenizer.unk_token_id in target:
                 unwritable.append(row)
-            yield Example(row, (Tokens(source.ids), Tokens(target, read=np.arange(len(target)))), target), cut
+            yield _example(row, source.ids, target), cut
         of_all = f"of {plural(len(records), 'target')}"
         if shortened:
             notes.append(Note(f"{shortened:,} {of_all} truncated to {limit} tokens (--max-target-length)."))
@@ -63,10 +65,20 @@ class SourceEncoder(Encoder):
 
 class SourceStock(Stock):
     def schema_for(self, config: Any, class_name: str, labels: Any) -> Schema | None:
-        """Recognise an encoder-decoder, except for `Trainer`, whose `labels` go with one sequence to a row."""
         has_other_head = "For" in class_name and not class_name.endswith("ForConditionalGeneration")
-        is_ours = getattr(config, "is_encoder_decoder", False) and not has_other_head and labels is None
-        return Schema(self.schema.task) if is_ours else None
+        return Schema(self.schema.task) if getattr(config, "is_encoder_decoder", False) and not has_other_head else None
+
+    def example(self, row: int, tokens: Tokens, labels: NDArray[Any]) -> Example | None:
+        target = labels[labels != IGNORED]
+        if IGNORED in labels[: len(target)]:
+            raise InputError(
+                f"an encoder-decoder's labels may have {IGNORED} at their end alone. Pad them on the right."
+            )
+        return _example(row, tokens.ids, target) if len(target) else None
+
+
+def _example(row: int, source: Integers, target: Integers) -> Example:
+    return Example(row, (Tokens(source), Tokens(target, read=np.arange(len(target)))), target)
 
 
 class WritingHead(TaskHead):

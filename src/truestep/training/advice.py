@@ -5,7 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from truestep.core.messages import plural, warn
-from truestep.training.selection import SetMetrics, lower_is_better
+from truestep.runs.scores import lower_is_better
+from truestep.training.selection import SetMetrics
 
 _FITTED = 0.25  # The share of its first value below which a loss shows that the training rows were learnt.
 _RISEN = 1.1

@@ -1,38 +1,53 @@
 """Plans from a run's longest row how it will fit in memory, or refuses it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from torch import nn
+from torch.optim import Optimizer
 
 from truestep.core.errors import InputError
 from truestep.core.host import pinned_bytes
 from truestep.core.messages import byte_size, say
+from truestep.engine.batch_loss import BatchLoss
 from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.engine.executors.half_weights import castable
+from truestep.engine.settings import EngineSettings
 from truestep.models.budget import BlockSize, Room
 from truestep.models.packed.tiles import tile_tokens
 from truestep.models.runner import Runner
 from truestep.models.savings import MemoryPlan, Savings
 from truestep.parallel.launchers import current_place
+from truestep.parallel.strategies.base import OptimizerFactory
 from truestep.training.memory import MOMENTS, Size, capacity, estimate, may_host_weights, on_host
+from truestep.training.settings import TaskRunSettings
 from truestep.training.spec import RunSpec
 
 _PINNABLE = 0.85  # Of the host's memory.
 _OFFLOAD_STEPS = 8
 
 
+class Work(NamedTuple):
+    """What a plan follows from, as in `RunSpec`."""
+
+    model: nn.Module
+    loss: BatchLoss[Any]
+    settings: TaskRunSettings
+    train: Sized | None = None
+    in_place: bool = True
+
+
 class PlannedEngine(Engine):
     """The engine of a run, which knows its model's runner and its rows before any weight goes to the device."""
 
-    def __init__(self, spec: RunSpec, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, spec: RunSpec | Work, optimizer: Optimizer | OptimizerFactory) -> None:
         self.spec = spec
         self.saves_activations = False  # Whether the longest row takes any savings.
-        super().__init__(spec.model, *args, **kwargs)
+        super().__init__(spec.model, optimizer, seed=spec.settings.seed, **spec.settings.pick(EngineSettings))
         if not isinstance(spec.loss, ExampleLoss):
             if self.settings.offload == "on":
                 raise InputError('offload="on" is for the Hugging Face models that truestep runs itself. Leave it out.')

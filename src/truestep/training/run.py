@@ -18,7 +18,6 @@ from truestep.engine.engine import Engine
 from truestep.engine.example_loss import ExampleLoss
 from truestep.engine.factors import orthogonality_terms
 from truestep.engine.optimizers import make_optimizer
-from truestep.engine.settings import EngineSettings
 from truestep.runs.folder import RunFolder
 from truestep.tasks.scores.intervals import intervals
 from truestep.tasks.task import Task
@@ -54,7 +53,7 @@ class Run:
         penalties = {"ortho": orthogonality_terms(spec.model, settings.ortho_weight)} if settings.ortho_weight else {}
         self._output_bias = output_bias(spec.model)
         optimizer = spec.optimizer or partial(make_optimizer, settings, spec.model)
-        self.engine = PlannedEngine(spec, optimizer, seed=settings.seed, **settings.pick(EngineSettings))
+        self.engine = PlannedEngine(spec, optimizer)
         self.engine.updater.reducer.penalties = penalties
         self.result: RunResult | None = None  # Once the run is complete.
         self._before = spec.before

@@ -1,18 +1,13 @@
 """Which evaluation is the best so far, and when to stop waiting for a better one."""
 
 import math
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from truestep.core.errors import InputError
+from truestep.runs.scores import lower_is_better
 
 SetMetrics = dict[str, dict[str, float]]  # Metrics by evaluation set. The first set decides.
-_LOWER_IS_BETTER = {"loss", "mse", "rmse", "mae", "mape", "perplexity", "ppl", "nll", "error", "wer", "cer", "kl"}
-
-
-def lower_is_better(metric: str) -> bool:
-    return not _LOWER_IS_BETTER.isdisjoint(re.split(r"[^a-z]+", metric.lower()))
 
 
 def check_metric(metric: str, known: Collection[str]) -> str:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from truestep.core.errors import InputError
 from truestep.core.forward import Request
 from truestep.core.patching import Wrapper, in_mode
-from truestep.models.call import current
-from truestep.models.dropout import Site, drop
+from truestep.models.call import Call, current
+from truestep.models.dropout import Site, drop, rate_names
+from truestep.models.keyed import DropoutFunctions
 from truestep.models.layout import Layout
 from truestep.models.runner import Runner
 
@@ -27,7 +28,7 @@ class PictureBatch(NamedTuple):
 
 
 class PictureRunner(Runner):
-    """Dropout modules are keyed. BatchNorm keeps its statistics, since a batch's would depend on the split."""
+    """Dropout is keyed. BatchNorm keeps its statistics, since a batch's would depend on the split."""
 
     name = "unpadded"
 
@@ -63,14 +64,28 @@ class PictureRunner(Runner):
                 yield module, partial(_with_kept_statistics, module)
             elif type(module).__name__.endswith("DropPath"):
                 yield module, partial(_drop_path, module, Site(self.seed, name, name))
+            elif names := rate_names(module):
+                yield module, partial(_in_scope, module, Site(self.seed, name, name), names)
         yield from super().wrappers()
 
 
 def _drop(module: nn.Dropout, site: Site, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
     if (call := current.call) is None or not module.training or module.p == 0:
         return stock(values)
+    return _by_picture(call, site, values, module.p)
+
+
+def _in_scope(module: nn.Module, site: Site, names: list[str], stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Key the dropout that a module, such as attention, gets from one of torch's functions."""
+    if (call := current.call) is None or not module.training or not any(getattr(module, name) for name in names):
+        return stock(*args, **kwargs)
+    with DropoutFunctions(partial(_by_picture, call, site)):
+        return stock(*args, **kwargs)
+
+
+def _by_picture(call: Call, site: Site, values: Tensor, rate: float) -> Tensor:
     rows = values.reshape(len(call.inputs.keys), -1)
-    return drop(rows, module.p, call.inputs.keys, site.columns(rows, site.count_use(call.uses))).view(values.shape)
+    return drop(rows, rate, call.inputs.keys, site.columns(rows, site.count_use(call.uses))).view(values.shape)
 
 
 def _drop_path(module: Any, site: Site, stock: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:

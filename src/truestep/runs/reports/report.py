@@ -14,14 +14,16 @@ from matplotlib.ticker import MaxNLocator
 from truestep.core.settings import Settings
 from truestep.runs.files import write_output
 from truestep.runs.reports import curves
+from truestep.runs.reports.answer import answer_of, next_steps
 from truestep.runs.reports.pages import render
 from truestep.runs.reports.saved import SavedRun, read_json
+from truestep.runs.settings import RunSettings
 
 MOST_POINTS = 2000  # In the plot of predictions against targets.
 PLACE_SETTINGS = ("out", "resume", "overwrite")  # They say where a run is kept, and nothing about what it is.
 
 
-def write_report(run: Path, result: dict[str, Any] | None = None, kind: type[Settings] = Settings) -> None:
+def write_report(run: Path, result: dict[str, Any] | None = None, kind: type[Settings] = RunSettings) -> None:
     """Write curves.png and report.html into a run's folder. `kind` knows which of its settings need others."""
     saved = SavedRun.read(run, result)
     if picture := _curves(saved):
@@ -29,7 +31,7 @@ def write_report(run: Path, result: dict[str, Any] | None = None, kind: type[Set
     write_output(run / "report.html", _page(saved, picture, kind))
 
 
-def write_report_to(run: Path, out: Path, kind: type[Settings] = Settings) -> None:
+def write_report_to(run: Path, out: Path, kind: type[Settings] = RunSettings) -> None:
     """Write a run's report elsewhere, leaving its folder as it is."""
     saved = SavedRun.read(run)
     write_output(out, _page(saved, _curves(saved), kind))
@@ -77,6 +79,8 @@ def _page(run: SavedRun, picture: bytes | None, kind: type[Settings]) -> str:
         "run.html",
         run=run,
         result=run.result,
+        answer=(answer := answer_of(run, analysis)),
+        next_steps=list(next_steps(run, answer, analysis)),
         curves=picture,
         metrics=list(dict.fromkeys(name for one in run.sets for name in one.metrics)),
         settings=shown_settings(run, kind),

@@ -64,6 +64,7 @@ class LabelLoss(Loss):
 
 class LabelScorer(Scorer):
     names = ("f1_micro", "f1_macro", "f1_weighted", "accuracy")
+    floor = 0.0, "giving no label"
 
     def outcome(self, scores: Scores, target: Sequence[int]) -> Verdict:
         margins, (true,) = _margins(self.schema, scores), _flags(self.schema, [target])

@@ -32,6 +32,8 @@ class Review(NamedTuple):
 class Scorer(Part):
     # Of the metrics beside "loss". The first picks the best model unless --metric says otherwise.
     names: tuple[str, ...]
+    # For the report, where the starting model has no score: the first metric without any learning, and for what.
+    floor: ClassVar[tuple[float, str] | None] = None
     row_shares: ClassVar[tuple[str, ...]] = ("accuracy",)  # The metrics that are a share of the rows.
     # Sets an outcome beside its row's label, for --mistakes. None where there is nothing to compare.
     review: Callable[[Any, Record], Review] | None = None

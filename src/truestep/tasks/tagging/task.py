@@ -57,6 +57,7 @@ class TagStock(TokenStock):
 
 class EntityScorer(Scorer):
     names = ("f1", "precision", "recall", "accuracy")
+    floor = 0.0, "tagging nothing"
     row_shares = ()  # The accuracy is a share of the words.
 
     def outcome(self, scores: Scores, target: Any) -> Verdict:
