@@ -32,12 +32,13 @@ def pairs(articles):
 
 
 def scores(name, folder):
-    """Every run takes the defaults, and trains on the whole file."""
+    """Every run trains on the whole file, with the defaults but for one epoch of XQuAD's long passages."""
     train, test = map(pairs, articles_split(16))
     if name == "faq":
         train, test = (data_folder() / "small" / file for file in ("faq.csv", "faq-test.csv"))
 
     def trained(title, model, **settings):
+        settings |= {"epochs": 1} if name == "xquad" else {}
         return truestep.finetune(model=model, train=train, holdout=0, out=folder / title, **settings).model
 
     def report(title, model, **settings):

@@ -246,3 +246,31 @@ def test_an_onnx_folder_samples_as_its_source_and_refuses_beams(tmp_path, comman
     vars(graph).update(temperature=0, top_p=1, seed=0, beams=2)
     with pytest.raises(truestep.InputError, match="--beams"):
         graph.predict(TEXTS)
+
+
+def test_a_tokenizer_is_saved_with_the_trained_length_and_a_later_run_reads_whole_texts(saved_model, tmp_path):
+    first = truestep.finetune(model=saved_model(), train=plain.rows(), max_length=6, steps=1, out=tmp_path / "first")
+    assert transformers.AutoTokenizer.from_pretrained(first.model).model_max_length == 6
+    stock = transformers.pipeline("text-classification", str(first.model))(TEXTS, truncation=True)
+    ours = truestep.load(first.model).predict(TEXTS, details=True)
+    assert [one["score"] for one in stock] == pytest.approx([one.confidence for one in ours], abs=1e-5)
+    second = truestep.finetune(model=first.model, train=plain.rows(seed=1), steps=1, out=tmp_path / "second")
+    assert truestep.load(second.model).schema.max_length == tiny.config().max_position_embeddings
+
+
+def test_a_tagger_s_card_shows_a_call_that_gives_its_entities(saved_model, tmp_path):
+    result = truestep.finetune(model=saved_model(), train=STOCK["tokens"][1], lr=0.01, epochs=20, out=tmp_path)
+    *setup, call = (
+        (result.model / "README.md").read_text().partition("```python")[2].partition("```")[0].strip().split("\n")
+    )
+    exec("\n".join(setup), names := {"MODEL": result.model})
+    (found,) = eval(call.replace("A text", "red cat is"), names)
+    assert [(one["label"], one["text"]) for one in found] == [("A", "red"), ("B", "cat")]
+
+
+def test_evaluate_returns_what_the_command_prints(command, saved_model, tmp_path):
+    rows, file = plain.rows(seed=1), plain.write_csv(tmp_path / "rows.csv", plain.rows(seed=1))
+    out = truestep.finetune(model=saved_model(), train=plain.rows(), steps=1, out=tmp_path / "run").out
+    printed = json.loads(command("evaluate", out, file, "--json", "--max-length", 8)[1])
+    assert truestep.evaluate(out, file, max_length=8) == printed
+    assert truestep.evaluate(out, rows, max_length=8, mistakes=tmp_path / "doubts.csv") == printed

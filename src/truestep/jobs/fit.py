@@ -115,10 +115,6 @@ def _source_digests(settings: JobSettings) -> dict[str, str]:
 
 def _analysis(task: Task, data: Data, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     analysis = task.scorer.analysis(outcomes)
-    if task.scorer.floor:
-        analysis["floor"] = dict(
-            zip(("metric", "value", "how"), (task.scorer.names[0], *task.scorer.floor), strict=True)
-        )
     rows = scored_rows(task, next(iter(data.evals.values()))) if analysis.get("mistakes") else []
     for mistake in analysis.get("mistakes", ()):
         record = data.shown[rows[mistake.pop("row")]]

@@ -28,7 +28,6 @@ class Rewards(NamedTuple):
 
 class PairScorer(Scorer):
     names: tuple[str, ...] = ("accuracy", "margin")
-    floor = 0.5, "guessing"
 
     def outcome(self, scores: Scores, target: Any) -> Rewards:
         return Rewards(*scores[:, 0].tolist())
@@ -47,7 +46,8 @@ class PairScorer(Scorer):
         margins = np.array([outcome.margin for outcome in outcomes])
         wrong = {"expected": "choice 0", "predicted": "choice 1"}
         rows = worst(-margins, margins < 0)
-        return {"mistakes": [{"row": row, **wrong, "confidence": float(sigmoid(-margins[row]))} for row in rows]}
+        mistakes = [{"row": row, **wrong, "confidence": float(sigmoid(-margins[row]))} for row in rows]
+        return {"mistakes": mistakes, "floor": self.floor(0.5, "guessing")}
 
     def shortcoming(self, outcomes: Sequence[Rewards]) -> str | None:
         margins = np.array([outcome.margin for outcome in outcomes])

@@ -43,7 +43,6 @@ class SquaredError(Loss):
 
 class Correlations(Scorer):
     names = ("pearson", "spearman", "mse")
-    floor = 0.0, "guessing"
 
     def resampler(self, outcomes: Sequence[Outcome]) -> Resampler:
         true, predicted = _points(outcomes).T
@@ -56,7 +55,8 @@ class Correlations(Scorer):
             {"row": row, "expected": f"{points[row, 0]:.4g}", "predicted": f"{points[row, 1]:.4g}", "confidence": None}
             for row in worst(errors, errors > 0)
         ]
-        return {"points": points[:: -(-len(points) // _MOST_POINTS)].tolist(), "mistakes": mistakes}
+        shown = points[:: -(-len(points) // _MOST_POINTS)].tolist()
+        return {"points": shown, "mistakes": mistakes, "floor": self.floor(0, "guessing")}
 
     def shortcoming(self, outcomes: Sequence[Outcome]) -> str | None:
         true, predicted = _points(outcomes).T

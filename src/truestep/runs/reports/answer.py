@@ -68,18 +68,12 @@ def next_steps(run: SavedRun, answer: Answer | None, analysis: Mapping[str, Any]
     elif answer.gain == -1:
         yield "Keep more with a higher --keep." if job == "compress" else "Try a lower --lr, or more rows.", ""
     elif answer.gain == 0 and job != "compress":
-        yield "Train on more rows, or score on more.", ""
+        yield "Train on more rows, or for more epochs.", ""
     if answer and answer.scored.intervals and (answer.scored.examples or _FEW_ROWS) < _FEW_ROWS:
-        folds = ", or --folds 5" * (
-            job == "finetune" and answer.scored.name == "holdout" and bool(analysis.get("classes"))
-        )
-        yield (
-            f"The score rests on {answer.scored.examples:,} rows. For a surer one, give a larger --eval file{folds}.",
-            "",
-        )
+        yield f"The score rests on {answer.scored.examples:,} rows. For a surer one, score on more.", ""
     if analysis.get("mistakes"):
         yield "Read its worst mistakes, below. Some may be faults of the data.", ""
     if job == "pretrain":
         yield "Fine-tune it for a task.", f"truestep finetune --model {model} --train LABELLED_FILE"
-    else:
+    elif answer is None or answer.gain in (None, 1) or job == "compress":
         yield "Use it.", f"truestep predict {model} NEW_FILE --out predictions.csv"

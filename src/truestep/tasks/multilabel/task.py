@@ -64,7 +64,6 @@ class LabelLoss(Loss):
 
 class LabelScorer(Scorer):
     names = ("f1_micro", "f1_macro", "f1_weighted", "accuracy")
-    floor = 0.0, "giving no label"
 
     def outcome(self, scores: Scores, target: Sequence[int]) -> Verdict:
         margins, (true,) = _margins(self.schema, scores), _flags(self.schema, [target])
@@ -75,8 +74,10 @@ class LabelScorer(Scorer):
         return self._sets(outcomes).metrics
 
     def analysis(self, outcomes: Sequence[Verdict]) -> dict[str, Any]:
+        tally = self._sets(outcomes).tally(np.arange(len(outcomes)))
         return {
-            "classes": self._sets(outcomes).tally(np.arange(len(outcomes))).table(self.schema.labels),
+            "floor": self.floor(tally.best_constant_f1(len(outcomes)), "always giving the commonest labels"),
+            "classes": tally.table(self.schema.labels),
             "mistakes": confident_mistakes(outcomes, lambda indices: ", ".join(_names(self.schema, indices))),
             **reliability(outcomes),
         }

@@ -32,8 +32,6 @@ class Review(NamedTuple):
 class Scorer(Part):
     # Of the metrics beside "loss". The first picks the best model unless --metric says otherwise.
     names: tuple[str, ...]
-    # For the report, where the starting model has no score: the first metric without any learning, and for what.
-    floor: ClassVar[tuple[float, str] | None] = None
     row_shares: ClassVar[tuple[str, ...]] = ("accuracy",)  # The metrics that are a share of the rows.
     # Sets an outcome beside its row's label, for --mistakes. None where there is nothing to compare.
     review: Callable[[Any, Record], Review] | None = None
@@ -72,8 +70,12 @@ class Scorer(Part):
         return self.resampler(outcomes)(np.arange(len(outcomes)))
 
     def analysis(self, outcomes: Sequence[Any]) -> dict[str, Any]:
-        """Compute any of `classes`, `confusion`, `baseline`, `points`, `mistakes`, `coverage` and `calibration`."""
+        """Compute any of `classes`, `confusion`, `baseline`, `floor`, `points`, `mistakes`, `coverage` and so on."""
         return {}
+
+    def floor(self, value: float, how: str) -> dict[str, Any]:
+        """Describe for the analysis what the first metric is without any learning."""
+        return {"metric": self.names[0], "value": float(value), "how": how}
 
     def shortcoming(self, outcomes: Sequence[Any]) -> str | None:
         """Return a warning if the outcomes show that the model has learnt little or nothing."""

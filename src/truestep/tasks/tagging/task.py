@@ -57,7 +57,6 @@ class TagStock(TokenStock):
 
 class EntityScorer(Scorer):
     names = ("f1", "precision", "recall", "accuracy")
-    floor = 0.0, "tagging nothing"
     row_shares = ()  # The accuracy is a share of the words.
 
     def outcome(self, scores: Scores, target: Any) -> Verdict:
@@ -70,7 +69,8 @@ class EntityScorer(Scorer):
         return self._counts(outcomes).metrics
 
     def analysis(self, outcomes: Sequence[Verdict]) -> dict[str, Any]:
-        return {"classes": self._counts(outcomes).table(), **reliability(outcomes)}
+        floor = self.floor(0, "tagging nothing")
+        return {"classes": self._counts(outcomes).table(), "floor": floor, **reliability(outcomes)}
 
     def shortcoming(self, outcomes: Sequence[Verdict]) -> str | None:
         counts = self._counts(outcomes)
