@@ -41,7 +41,7 @@ class Work:
     title: str
     shape: dict
     settings: dict = field(default_factory=dict)
-    peers_micro_batch: int = 4
+    peers_micro_batch: int = 8
     updates: int = 1  # In an epoch.
     ranks: int = 1
     in_4_bits: bool = False

@@ -28,7 +28,7 @@ UNCOUNTED = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]
 if prefers_onednn():
     UNCOUNTED[torch.ops.mkldnn._linear_pointwise] = lambda a, b, *_, **__: 2 * math.prod(a) * b[0]
 COLUMNS = (
-    *("work", "tool", "ms per update", "speed (range over rounds)", "against the fastest peer", "peak MB", "memory"),
+    *("work", "tool", "ms per update", "speed (range over rounds)", "peak MB", "memory"),
     *("share of matmul rate", "operators", "start-up, s"),
 )
 
@@ -104,6 +104,7 @@ def peak_memory():
 def run_tool(tool, workload, rows, options, pipe):
     micro = None if tool in OURS else workload.peers_micro_batch
     training = Training(workload.batch_size, "cpu", micro, lora_rank=workload.lora_rank, used_ids=options.used_ids)
+    training = replace(training, bf16=workload.bf16)
     turns = Turns(pipe, options)
     with pipe, contextlib.suppress(Finished), contextlib.redirect_stderr(io.StringIO()):
         TOOLS[tool][1](workload.load_model(), rows, training, turns.after_update)
@@ -206,23 +207,22 @@ def matmul_rate(size=2048):
 
 
 def print_rows(workload, results, operations, rate):
-    """Ratios are to the default Trainer, or where that is not run to the first peer, and to the fastest peer."""
-    peers = [result for tool, result in results.items() if tool not in OURS]
-    fastest = min(statistics.median(peer.seconds) for peer in peers)
+    """Ratios are to the fastest peer."""
+    peers = (result for tool, result in results.items() if tool not in OURS)
+    fastest = min(peers, key=lambda peer: statistics.median(peer.seconds))
     # truestep, then the peers from the strongest on.
     order = sorted(results, key=lambda tool: 0 if tool in OURS else statistics.median(results[tool].seconds))
     for tool, result in ((tool, results[tool]) for tool in order):
         seconds = statistics.median(result.seconds)
-        speeds = [base / own for base, own in zip(peers[0].seconds, result.seconds, strict=True)]
+        speeds = [base / own for base, own in zip(fastest.seconds, result.seconds, strict=True)]
         cells = (
             workload.title if tool == "truestep" else "",
             TOOLS[tool][0],
             f"{seconds * 1000:,.1f}",
             f"{statistics.median(speeds):.2f}x ({min(speeds):.2f} to {max(speeds):.2f})",
-            f"{fastest / seconds:.2f}x",
             f"{result.memory / 1e6:,.0f}",
-            f"{result.memory / peers[0].memory:.2f}",
-            "" if tool in ("lora", "bf16") else f"{operations / seconds / rate:.0%}",  # They take other steps.
+            f"{result.memory / fastest.memory:.2f}",
+            "" if tool == "lora" or workload.bf16 else f"{operations / seconds / rate:.0%}",  # They take other steps.
             f"{result.operators:,}",
             f"{result.start_up:.0f}",
         )
@@ -237,13 +237,13 @@ def main():
     parser.add_argument("--tools", nargs="+", choices=TOOLS, help="to run beside truestep, in place of a row's own")
     options = parser.parse_args()
     options.warmup, rate = 1, matmul_rate()
-    print(f"{torch.get_num_threads()} CPU threads, fp32; matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
+    print(f"{torch.get_num_threads()} CPU threads; fp32 matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
     print("|", " | ".join(COLUMNS), "|\n|---|---|" + "--:|" * (len(COLUMNS) - 2))
     with contextlib.closing(Runs()) as runs:
         for workload in (ON_CPU[name] for name in options.workloads or ON_CPU):
-            peers = [tool for tool in workload.peers if tool != "bf16" or has_bf16_instructions()]
-            workload = replace(workload, peers=tuple(options.tools or peers))
-            print_rows(workload, *measure(workload, options, runs), rate)
+            workload = replace(workload, peers=tuple(options.tools or workload.peers))
+            if has_bf16_instructions() or not workload.bf16:
+                print_rows(workload, *measure(workload, options, runs), rate)
 
 
 if __name__ == "__main__":

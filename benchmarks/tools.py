@@ -94,10 +94,6 @@ def truestep_unshared(model, rows, training, after_update):
         truestep(model, rows, training, after_update)
 
 
-def truestep_in_bf16(model, rows, training, after_update):
-    truestep(model, rows, replace(training, bf16=True), after_update)
-
-
 def truestep_with_lora(model, rows, training, after_update):
     truestep(model, rows, replace(training, lora_rank=8), after_update)
 
@@ -107,7 +103,9 @@ def with_adapters(model, training):
         return model
     import peft
 
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    # Those that truestep adapts. "all-linear" would take a mixture's experts too.
+    layers = [name for name, one in model.named_modules() if isinstance(one, torch.nn.Linear) and name != "lm_head"]
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=layers)
     return peft.get_peft_model(model, config)
 
 
@@ -217,12 +215,11 @@ def loop(model, rows, training, after_update):
         after_update()
 
 
-OURS = ("truestep", "compiled", "unshared", "padded", "bf16", "lora")
+OURS = ("truestep", "compiled", "unshared", "padded", "lora")
 TOOLS = {
     "truestep": ("truestep", truestep),
     "compiled": ("truestep, --compile on", truestep_compiled),
     "unshared": ("truestep, no shared prefixes", truestep_unshared),
-    "bf16": ("truestep, --precision bf16", truestep_in_bf16),
     "lora": ("truestep, LoRA of rank 8", truestep_with_lora),
     "trainer": ("Trainer", trainer),
     "grouped": ("Trainer, grouped by length", trainer),

@@ -31,6 +31,7 @@ class Workload:
     # For a model so large that the tools run one after another: the peers' micro-batch.
     peers_micro_batch: int | None = None
     updates: int = 4  # In each of its rounds, and to warm up.
+    bf16: bool = False
     shape: dict | None = None  # Of a model with random weights, which takes no more than `model`'s tokenizer.
 
     def load_model(self):
@@ -128,16 +129,16 @@ QWEN = {  # Qwen3.5-0.8B at half its width and depth, with SmolLM2's vocabulary.
     "linear_num_value_heads": 8,
     "tie_word_embeddings": True,
 }
-ALL_PEERS = ("trainer", "grouped", "lightning", "loop")
 ON_CPU = {
-    "mrpc": Workload("DistilBERT, MRPC, batch 32", DISTILBERT, "mrpc", 32, ("lora", *ALL_PEERS)),
-    "sst2": Workload("DistilBERT, SST-2, batch 32", DISTILBERT, "sst2", 32, ("bf16", *ALL_PEERS)),
+    "mrpc": Workload("DistilBERT, MRPC, batch 32", DISTILBERT, "mrpc", 32, ("grouped", "trainer")),
+    "sst2": Workload("DistilBERT, SST-2, batch 32", DISTILBERT, "sst2", 32, ("grouped", "trainer")),
     "xlmr": Workload("XLM-R base, SST-2, batch 32", "FacebookAI/xlm-roberta-base", "sst2", 32, ("trainer", "grouped")),
     "deberta": Workload("DeBERTa-v3, MRPC, batch 32", DISTILBERT, "mrpc", 32, ("trainer", "grouped"), shape=DEBERTA),
     "qwen": Workload("a small Qwen3.5, GSM8K, batch 8", SMOL, "chat", 8, ("trl", "trainer"), shape=QWEN),
     "masked": Workload("DistilBERT, masked LM, 16 x 128", DISTILBERT, "masked", 16),
     "causal": Workload("distilgpt2, causal LM, 16 x 128", "distilbert/distilgpt2", "causal", 16),
-    "chat": Workload("SmolLM2-135M, LoRA, GSM8K, batch 8", SMOL, "chat", 8, lora_rank=8),
+    "chat": Workload("SmolLM2-135M, LoRA, GSM8K, batch 8", SMOL, "chat", 8, ("trl",), 8),
+    "bf16": Workload("SmolLM2-135M, LoRA, GSM8K, batch 8, in bf16", SMOL, "chat", 8, ("trl",), 8, bf16=True),
     "prompt": Workload(
         "SmolLM2-135M, LoRA, 16 x (400 shared + 100)", SMOL, "prompt", 16, ("unshared", "trainer"), 8, 2, 1
     ),

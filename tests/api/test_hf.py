@@ -1,5 +1,6 @@
 """The same script under transformers' Trainer and under truestep's."""
 
+import itertools
 import random
 import shlex
 import sys
@@ -123,7 +124,7 @@ def test_the_weights_the_logs_and_the_events_are_transformers_own(kind, tmp_path
     [
         {"optim": "adamw_torch", "weight_decay": 0.1, "learning_rate": 1e-3, "adam_epsilon": 1e-4},
         {"label_smoothing_factor": 0.1},
-        {"gradient_checkpointing": True},
+        {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}},
     ],
 )
 def test_other_arguments(tmp_path, arguments):
@@ -143,6 +144,54 @@ def test_accumulation_gives_the_update_of_one_large_batch_and_says_so(kind, tmp_
         trainer.train()
     assert distance(*trainers) < 1e-3
     assert "transformers' is not" in capsys.readouterr().err
+
+
+def changed_later(change):
+    """A collator whose first two batches are plain."""
+    calls = itertools.count()
+    return lambda items: change(padded()(items)) if next(calls) > 1 else padded()(items)
+
+
+def weighted_loss():
+    model = tiny.model("llama", Causal)
+    model.loss_function = lambda logits, labels, **_: F.cross_entropy(
+        logits[:, :-1].mT, labels[:, 1:], torch.arange(1.0, 1 + logits.shape[-1])
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda batch: {**batch, "labels": batch["input_ids"]},
+        lambda batch: {name: value.flip(1) for name, value in batch.items()},
+        lambda batch: {**batch, "attention_mask": batch["attention_mask"].index_fill(1, torch.tensor(1), 0)},
+        lambda batch: {**batch, "shift_labels": batch["labels"]},
+        None,
+    ],
+    ids=["labels on the padding", "left padding", "a hole", "another input", "the model's own loss_function"],
+)
+def test_what_packing_would_change_runs_as_it_is_written(tmp_path, monkeypatch, capsys, change):
+    def odd(_):
+        return (
+            (tiny.model("llama", Causal), by_token, changed_later(change))
+            if change
+            else (weighted_loss(), by_token, padded())
+        )
+
+    monkeypatch.setitem(SCRIPTS, "odd", odd)
+    assert_alike("odd", tmp_path, num_train_epochs=1)
+    assert "as it is written" in capsys.readouterr().err
+
+
+def test_a_head_that_peft_copies_trains_its_bias(tmp_path, monkeypatch):
+    def copied(folder):
+        model, *rest = SCRIPTS["masks"](folder)
+        config = peft.LoraConfig(r=2, target_modules=["query"], modules_to_save=["decoder"])
+        return peft.get_peft_model(model, config), *rest
+
+    monkeypatch.setitem(SCRIPTS, "copied", copied)
+    assert_alike("copied", tmp_path, num_train_epochs=1)
 
 
 def focal(base):

@@ -19,9 +19,11 @@ from sentence_transformers.cross_encoder.evaluation import CrossEncoderReranking
 from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
 from sentence_transformers.sentence_transformer import losses, modules
 from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
+from stages import read_first
 
 import truestep
 from truestep.core.errors import InputError
+from truestep.readers.settings import ColumnSettings
 
 SETTINGS = {**plain.SGD, "lr": 0.02, "holdout": 0, "device": "cpu", "epochs": 1, "dropout": 0}
 _rng = random.Random(1)
@@ -365,3 +367,47 @@ def test_flags_that_cannot_act_are_refused(command, embedder, reranker, files, t
     assert "cannot search a corpus" in command("predict", reranker, files["pairs"], *out, *corpus)[2]
     assert "would replace" in command("predict", embedder, files["pairs"], "--out", corpus[1], *corpus)[2]
     assert "pairs.csv: no query has both" in command("evaluate", reranker, files["pairs"])[2]
+
+
+def test_a_published_reranker_predicts_for_the_pair(command, reranker, tmp_path):
+    file = plain.write_csv(
+        tmp_path / "rows.csv", [{"question": row["query"], "answer": row["positive"]} for row in PAIRS]
+    )
+    assert command("predict", reranker, file, "--out", tmp_path / "out.jsonl")[0] == 0
+    expected = CrossEncoder(reranker).predict([tuple(row.values()) for row in PAIRS])
+    np.testing.assert_allclose([line["prediction"] for line in lines(tmp_path / "out.jsonl")], expected, atol=1e-5)
+
+
+def test_a_passage_in_another_case_is_the_same_passage(embedder, run):
+    rows = [{"query": query, "positive": PASSAGES[at % 3]} for at, query in enumerate(QUERIES)]
+    mixed = [row | {"positive": row["positive"].upper()} if at > 5 else row for at, row in enumerate(rows)]
+    assert truestep.evaluate(embedder, mixed)["metrics"] == pytest.approx(truestep.evaluate(embedder, rows)["metrics"])
+    torch.testing.assert_close(plain.weights(run(embedder, mixed)), plain.weights(run(embedder, rows)))
+
+
+def test_no_output_replaces_a_file_of_the_data_set(command, embedder, beir):
+    assert "would replace" in command("evaluate", embedder, beir, "--mistakes", beir / "corpus.jsonl")[2]
+    flags = "--corpus", beir, "--out"
+    assert "would replace" in command("predict", embedder, beir / "queries.jsonl", *flags, beir / "corpus.jsonl")[2]
+    assert command("predict", embedder, beir / "queries.jsonl", *flags, beir / "found.csv")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("column", "name", "marks", "positives"),
+    [
+        ("doc_id", "rating", [5, 1, 2], [0]),
+        ("positive", "label", [1, 0, 1], [0, 2]),
+        ("passage", "label", [1, 0, -1], [0]),
+        ("passage", "score", [0.9, "N/A", 0.1], [0]),
+        ("passage", "is_correct", ["no", "yes", "no"], [1]),
+    ],
+)
+def test_judgements_as_people_write_them(column, name, marks, positives):
+    corpus = [{"id": f"d{2 - at}", "doc_id": f"d{at}", "document": "a.pdf", "text": CORPUS[at]} for at in range(3)]
+    corpus = [{key: value for key, value in row.items() if column != "positive" or key != "id"} for row in corpus]
+    rows = [
+        {"query": "my card", column: CORPUS[at] if column == "passage" else f"d{at}", name: mark}
+        for at, mark in enumerate(marks)
+    ]
+    records = read_first(rows, ColumnSettings(task="embedding", corpus=corpus)).records
+    assert [record.target[0] for record in records] == [CORPUS[at] for at in positives]

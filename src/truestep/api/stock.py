@@ -24,16 +24,36 @@ def stock_task(model: Any, tokenizer: Any, batch: Any, supervised: Supervised) -
     """Find the task whose loss is the one that this model would compute for such batches, if there is one."""
     if not type(model).__module__.startswith("transformers.models.") or not isinstance(batch, Mapping):
         return None
-    if (labels := supervised.labels(batch)) is None:
+    if (labels := supervised.labels(batch)) is None or "_loss_function" in vars(model):
         return None
-    if is_encoder_decoder(model):
-        if labels.ndim != 2 or ((labels[:, :-1] == IGNORED) & (labels[:, 1:] != IGNORED)).any():
-            return None
-        shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
-        if shift and (given := batch.get(_SHIFTED)) is not None and given.equal(shift(labels=labels)):
-            batch = {name: value for name, value in batch.items() if name != _SHIFTED}
-    schema = stock_schema(model.config, type(model).__name__, labels) if _has_plain_inputs(batch, supervised) else None
+    if is_encoder_decoder(model) and (labels.ndim != 2 or _has_gaps(labels != IGNORED)):
+        return None
+    is_plain = _has_plain_inputs(_without_shifted(model, batch), supervised)
+    schema = stock_schema(model.config, type(model).__name__, labels) if is_plain else None
     return None if schema is None else task_for(schema, tokenizer)
+
+
+def changes_without_padding(model: Any, batch: Mapping[str, Tensor], task: Task) -> str | None:
+    """Say what in a batch would give the stock model another loss than its `unpadded` examples have."""
+    if others := _without_shifted(model, batch).keys() - _INPUTS - {label_key(batch)}:
+        return f"a batch has {min(others)}"
+    ids, labels = batch["input_ids"], batch[label_key(batch) or ""]
+    real = batch.get("attention_mask", torch.ones_like(ids)) != 0
+    if real.shape != ids.shape or _has_gaps(real) or not real[:, 0].all():
+        return "a batch is not padded on the right alone"
+    if task.head.encoder_decoder:
+        return f"a batch has {IGNORED} amid its labels" if _has_gaps(labels != IGNORED) else None
+    return "a batch has labels on its padding" if not task.head.pooled and (labels[~real] != IGNORED).any() else None
+
+
+def _has_gaps(real: Tensor) -> bool:
+    return bool((real[:, 1:] & ~real[:, :-1]).any())
+
+
+def _without_shifted(model: Any, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    shift, given = getattr(model, "prepare_decoder_input_ids_from_labels", None), batch.get(_SHIFTED)
+    is_derived = shift and given is not None and given.equal(shift(labels=batch[label_key(batch) or ""]))
+    return {name: value for name, value in batch.items() if name != _SHIFTED} if is_derived else batch
 
 
 def unpadded(batch: Mapping[str, Tensor], rows: Sequence[int], task: Task) -> list[Example]:

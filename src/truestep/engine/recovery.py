@@ -22,6 +22,7 @@ from truestep.engine.reduction import Numbers, Reducer, Totals
 from truestep.parallel.strategies.base import Strategy
 
 Result = TypeVar("Result")
+_CURE = "Lower --lr, or try --precision fp32."
 _MOST_NON_FINITE = 10
 _MOST_AT_END = 3  # A run that ends on this many has diverged, and just had too few steps left to show it.
 
@@ -86,12 +87,12 @@ class Recovery:
     def note(self, numbers: Numbers) -> None:
         self.non_finite_in_a_row = 0 if numbers.finite else self.non_finite_in_a_row + 1
 
-    def fail_if_diverged(self, step: int, at_end: bool = False) -> None:
+    def fail_if_diverged(self, step: int, at_end: bool = False, cure: str = _CURE) -> None:
         streak = self.non_finite_in_a_row
         if streak >= _MOST_NON_FINITE or (at_end and streak >= min(step, _MOST_AT_END) > 0):
             raise RunError(
                 f"the loss or gradient was not finite in {streak} updates in a row, steps {step - streak + 1} "
-                f"to {step}. None of them reached the weights. Lower --lr, or try --precision fp32."
+                f"to {step}. None of them reached the weights. {cure}"
             )
 
     def _after_first_pass(self, executor: Eager, batch: GlobalBatch) -> BatchLoss[Any] | None:

@@ -14,6 +14,7 @@ from truestep.core.pictures import named, views_of
 from truestep.core.settings import Source
 from truestep.data.tokens.picture_processor import MAX_IMAGE_SIZE
 from truestep.readers.formats.cells import listing, quote
+from truestep.readers.passages import read_passages
 from truestep.readers.reader import Reader
 from truestep.readers.reading import Reading, read_first
 from truestep.readers.settings import ColumnSettings
@@ -44,6 +45,8 @@ def inspect(
         pretrained.tokenizer.init_kwargs[MAX_IMAGE_SIZE] = max_image_size
     reading = read_first(file, readers(), columns, trained_for(pretrained) if pretrained else None)
     show(reading.notes)
+    if columns.corpus is not None:
+        read_passages(columns.corpus, columns.encoding)
     schema, records, task = reading.schema, reading.records, task_for(reading.schema)
     # The last task takes any table, so without labels it says nothing.
     is_guess = not schema.label and task.name == [*TASKS][-1]

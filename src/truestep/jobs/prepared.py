@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from truestep.core.cache import cached
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Examples, Record, Schema, targets_of
-from truestep.core.messages import Note, recorded, say, show
+from truestep.core.messages import Note, recorded, say, show, warn
 from truestep.core.pictures import first_pictured
 from truestep.core.settings import flag, sources_in
 from truestep.core.spool import Spool
@@ -201,6 +201,8 @@ def _with_passages(given: Any, task: Task, data: Data) -> Task:
     if mines and not task.has_vectors:  # As the training queries do, those that are scored get their candidates here.
         own = (text for target in targets_of(data.train) for text, _ in task.searcher.judged(target)[1])
         passages = Passages.of(chain(map(Passage, own), passages.items), Spool())
+    if given.corpus is not None and not (mines or data.evals or data.test or getattr(given, "folds", None)):
+        warn("nothing searches --corpus, since this run has neither an evaluation nor --hard-negatives.")
     if not mines:
         name = ", ".join(map(name_of, sources_in(given.train)))
         refuse_unranked(task, data.train, name, "Add some with --hard-negatives 3, or as rows.")

@@ -183,7 +183,7 @@ def _weights_and_update(run: Run, steps: int) -> tuple[Weights, Weights]:
             start[key] = _NUDGE * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
     strategy.load_state(start, optimizer=False)
     try:
-        with loop.opened(), run.spec.loss.installed():
+        with hushed(), loop.opened(), run.spec.loss.installed():
             loop.train(steps)
         end = strategy.whole_state(optimizer=False)
     finally:

@@ -11,7 +11,7 @@ from torch import nn
 from truestep.models.quantized import packing_of
 
 _CPU_TOKENS = 1024  # Matrix products are near their peak rate from here on; more would only take memory.
-_MOST_STATES = 2**24  # Likewise on a GPU, in tokens times width,
+_MOST_STATES = 2**25  # From so many tokens times width on, a GPU no longer waits for the host,
 _GPU_TOKENS = 2**12, 2**16  # within these bounds.
 _WORKSPACE = 0.06  # The share of a GPU that goes to CUDA itself, the chunks of logits and the allocator's gaps.
 
@@ -55,8 +55,6 @@ class Room(NamedTuple):
 
     held: float  # Bytes of weights, their copies, gradients and the optimizer's state, on this device.
     itemsize: int = 4  # Of an activation.
-    # Whether each micro-batch gathers the weights or adds to a whole gradient. Larger ones then pay.
-    has_fixed_cost: bool = False
 
     def free(self, device: torch.device) -> float:
         """It follows from the device's size and not from its load, so that runs repeat."""
@@ -68,5 +66,5 @@ def token_budget(block: BlockSize, depth: int, device: torch.device, room: Room,
     if device.type != "cuda":
         return max(_CPU_TOKENS, _CPU_TOKENS * 768 * 6 // (block.width * depth) // 4)
     fitting = room.free(device) / (margin * block.kept_bytes(depth, room.itemsize, recompute=recompute))
-    useful = np.clip(_MOST_STATES * (1 + room.has_fixed_cost) // block.width, *_GPU_TOKENS)
+    useful = np.clip(_MOST_STATES // block.width, *_GPU_TOKENS)
     return int(np.clip(fitting, _CPU_TOKENS, useful))

@@ -25,7 +25,7 @@ from truestep.models.architectures import find_blocks, is_router, sees_only_pict
 from truestep.models.call import current, within_call
 from truestep.models.probe import abridged, plain_input
 from truestep.models.quantized import Packing, is_quantized, packing_of
-from truestep.models.slabs import by_slabs, product
+from truestep.models.slabs import by_slabs, onto_half_of, product
 
 
 def keep_narrow(model: Any) -> list[Note]:
@@ -63,12 +63,13 @@ def _narrow(module: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in module._parameters.items() if weight is not None and weight.dtype in HALF}
 
 
-def linear_onto(start: Tensor, layer: Any, rows: Tensor) -> Tensor:
-    """Add a linear layer's output to `start`, which may be overwritten. The product is not rounded before the sum."""
+def adapted_linear(layer: Any, rows: Tensor, up: Callable[[Tensor], Tensor], narrow: Tensor) -> Tensor:
+    """Add a linear layer's output to `up(narrow)`, a product without a bias. Only their sum is rounded."""
     if _is_held_narrow(layer, rows.dtype):
-        output = _narrow_product(layer, rows, start)
+        output = _narrow_product(layer, rows, up(narrow))
     else:
-        output = start.addmm_(rows, (layer.weight.T if isinstance(layer, nn.Linear) else layer.weight).to(rows.dtype))
+        weight = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
+        output = onto_half_of(up(2 * narrow), rows, weight.to(rows.dtype))
     return output if layer.bias is None else output + layer.bias.to(rows.dtype)
 
 

@@ -1,4 +1,4 @@
-"""RMSNorm in bf16 on a GPU, in a few kernels. The stock one takes many in fp32, and each reader casts its output."""
+"""RMSNorm in bf16 on a GPU, in one kernel. The stock one takes many in fp32, and each reader casts its output."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from truestep.core.patching import Wrapper
 from truestep.core.precision import computing_type
@@ -42,30 +41,6 @@ def _normalise(norm: Any, eps: float, offset: int, stock: Callable[..., Tensor],
         return stock(*args, **kwargs)
     if torch.compiler.is_compiling():  # The compiler fuses the stock one, and more exactly.
         return stock(*args).bfloat16()
-    return _RmsNorm.apply(args[0], norm.weight.float() + offset if offset else norm.weight, eps)
-
-
-class _RmsNorm(torch.autograd.Function):
-    """Each kernel computes in fp32, and stores its result in bf16."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, gain: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(values, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = length.square_().div_(values.shape[-1]).add_(eps).rsqrt_()
-        unit = _product(values, scale, torch.bfloat16)
-        ctx.save_for_backward(unit, scale, gain)
-        ctx.dtype = values.dtype
-        return _product(unit, gain, torch.bfloat16)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, errors: Tensor) -> tuple[Tensor | None, ...]:
-        unit, scale, gain = ctx.saved_tensors
-        of_gain = (errors * unit).flatten(0, -2).sum(0, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        of_unit = _product(errors, gain, torch.bfloat16)
-        along = (of_unit * unit).sum(-1, keepdim=True, dtype=torch.float32)
-        return _product(of_unit.addcmul_(unit, along, value=-1 / unit.shape[-1]), scale, ctx.dtype), of_gain, None
-
-
-def _product(values: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.mul(values, factors, out=torch.empty_like(values, dtype=dtype))
+    gain = norm.weight.float() + offset if offset else norm.weight
+    with torch.autocast(gain.device.type, enabled=False):
+        return F.rms_norm(args[0].bfloat16(), gain.shape, gain.bfloat16(), eps)

@@ -29,8 +29,15 @@ def slabs(matrix: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
 
 def by_slabs(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `F.linear` of rows without a gradient, in their type."""
+    if bias is not None and bias.ndim == 2 and inputs.is_cuda:
+        return onto_half_of(2 * bias, inputs, matrix.to(inputs.dtype).T)
     parts = [linear(inputs, slab, None if bias is None else bias[..., at]) for at, slab in slabs(matrix, inputs.dtype)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def onto_half_of(twice: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add a product to half of `twice`, in place. To add it to a whole, cuBLAS on Hopper would round it first."""
+    return twice.addmm_(left, right, beta=0.5)
 
 
 def product(errors: Tensor, matrix: Tensor) -> Tensor:

@@ -134,7 +134,8 @@ class WrappedModel(ABC):
         return [] if self.embeddings is None else [self.embeddings]
 
     def output_bias(self) -> Tensor | None:
-        return getattr(self.decoder, "original_module", self.decoder).bias
+        has_copy = hasattr(self.decoder, "modules_to_save")  # Which peft trains in the layer's place.
+        return (self.decoder if has_copy else getattr(self.decoder, "original_module", self.decoder)).bias
 
     @abstractmethod
     def rows_read(self, values: Tensor, inputs: Any) -> Tensor:

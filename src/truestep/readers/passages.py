@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from truestep.readers.formats import names
 from truestep.readers.formats.beir import file_beside
 from truestep.readers.formats.cells import listing, quote, text_of
 from truestep.readers.formats.joined import joined
-from truestep.readers.formats.shards import shards_of
+from truestep.readers.formats.shards import is_path, shards_of
 from truestep.readers.formats.tables import HEAD, Table, open_table
 from truestep.readers.layouts.columns import Clues, find_texts
 from truestep.readers.layouts.prose import BODIES
@@ -101,17 +102,22 @@ def read_passages(source: Source, encoding: str | None) -> Passages:
 
 
 def open_corpus(source: Source, encoding: str | None) -> Table:
-    tables = [open_table(shard, encoding=encoding) for shard in shards_of(source)]
+    tables = [open_table(shard, encoding=encoding) for shard in shards_of(_corpus_in(source))]
     return joined(tables, [0] * len(tables))
 
 
-def passages_of(table: Table, *, announce: bool = False) -> Iterator[tuple[str, Passage]]:
-    """Yield each passage with its place."""
+def _corpus_in(source: Source) -> Source:
+    return (file_beside(source, "corpus") or source) if is_path(source) and Path(source).is_dir() else source
+
+
+def passages_of(table: Table, *, announce: bool = False, id_key: str = "id") -> Iterator[tuple[str, Passage]]:
+    """Yield each passage with its place. Of several columns of ids, the one with `id_key` counts."""
     clues = Clues(survey := Survey(table, HEAD), labelled=False)
     if not survey.rows:
         return
-    name, title = clues.named(("id", *PASSAGE_IDS, "queryid", "qid")), clues.named(sorted(names.TITLE))
-    body = next(iter(positive_columns(survey)), None) or clues.named((*DOCUMENTS, *BODIES, "article", "abstract"))
+    name, title = clues.named((id_key, "id", *PASSAGE_IDS, "queryid", "qid")), clues.named(sorted(names.TITLE))
+    named = (one.name for one in clues.columns(()) if one.key in (*DOCUMENTS, *BODIES, "article", "abstract"))
+    body = next(iter(positive_columns(survey)), None) or max(named, key=lambda one: survey[one].words, default=None)
     try:
         body = body or find_texts(clues, [one for one in (name, title) if one and len(table.columns) > 1])[-1]
     except InputError:

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from truestep.core.errors import InputError
 from truestep.core.settings import Source, sources_in
 from truestep.readers.formats.beir import file_beside
 from truestep.readers.formats.cells import Cells, name_key, quote, text_of
-from truestep.readers.formats.tables import Table
+from truestep.readers.formats.tables import HEAD, Table
 from truestep.readers.layouts.rows import rewritten
 from truestep.readers.layouts.search_columns import DOCUMENTS, PASSAGE_IDS, QUERIES
 from truestep.readers.passages import corpus_for, open_corpus, passages_of
@@ -20,7 +21,11 @@ def with_texts_for_ids(table: Table, source: Source, corpus: Source, encoding: s
         return next((name for key in keys for name in table.columns if name_key(name) == key), None)
 
     passage_id, query_id = column(*PASSAGE_IDS), None if column(*QUERIES) else column("queryid", "qid")
-    if not passage_id or column("positive", *DOCUMENTS) or not (query_id or column(*QUERIES)):
+    if corpus is not None and not passage_id and _holds_ids(table, held := column("positive"), corpus, encoding):
+        passage_id = held
+    elif column("positive", *DOCUMENTS):
+        return table
+    if not passage_id or not (query_id or column(*QUERIES)):
         return table
     wanted = {"passage": (passage_id, corpus_for(source, corpus))}
     if query_id:
@@ -32,7 +37,7 @@ def with_texts_for_ids(table: Table, source: Source, corpus: Source, encoding: s
         raise InputError(f"{table.name} names each {lacking[0]} by an id, and no file has their texts. {cure}")
     files = {role: open_corpus(file, encoding) for role, (_, file) in wanted.items()}
     ids = {role: name for role, (name, _) in wanted.items()}
-    texts = {role: _texts(files[role], {text_of(row.cells[name]) for row in table}) for role, name in ids.items()}
+    texts = {role: _texts(files[role], {text_of(row.cells[name]) for row in table}, name) for role, name in ids.items()}
 
     def found(cells: Cells) -> Cells:
         named = {role: text_of(cells[name]) for role, name in ids.items()}
@@ -42,7 +47,7 @@ def with_texts_for_ids(table: Table, source: Source, corpus: Source, encoding: s
         return {role: texts[role].get(name, "") if name else "" for role, name in named.items()}
 
     columns = [*ids, *(name for name in table.columns if name not in ids.values())]
-    return replace(rewritten(table, columns, found), sources=tuple(ids.values()), is_qrels=True)
+    return replace(rewritten(table, columns, found), sources=tuple(ids.values()), is_qrels=query_id is not None)
 
 
 def files_of_texts(sources: Sequence[Source], corpus: Source) -> tuple[Source, ...]:
@@ -51,10 +56,17 @@ def files_of_texts(sources: Sequence[Source], corpus: Source) -> tuple[Source, .
     return *filter(None, beside), *(() if corpus is None else sources_in(corpus))
 
 
-def _texts(table: Table, wanted: Collection[str]) -> dict[str, str]:
+def _holds_ids(table: Table, column: str | None, corpus: Source, encoding: str | None) -> bool:
+    first = {text_of(row.cells[column]) for row in islice(table, HEAD)} - {""} if column else set()
+    if not first or any(" " in value for value in first):
+        return False
+    return any(one.id in first and one.id != one.text for _, one in passages_of(open_corpus(corpus, encoding)))
+
+
+def _texts(table: Table, wanted: Collection[str], column: str) -> dict[str, str]:
     texts: dict[str, str] = {}
     has_ids = False
-    for place, passage in passages_of(table):
+    for place, passage in passages_of(table, id_key=name_key(column)):
         has_ids |= bool(passage.id)
         if passage.id and passage.id in wanted and texts.setdefault(passage.id, passage.text) != passage.text:
             raise InputError(f"{table.name}, {place}: an earlier row has the id {quote(passage.id)} too. Change one.")

@@ -140,9 +140,10 @@ def read_like(source: Source, reader: Reader, columns: ColumnSettings, *, indexe
     return reading
 
 
-def is_read_by(reader: Reader, source: Source, columns: ColumnSettings, known: Schema) -> bool:
+def is_read_by(reader: Reader, source: Source, columns: ColumnSettings, known: Schema, *, labelled: bool) -> bool:
     """Tell whether a reader recognises a table, for a model that is `known` as that."""
-    return reader.recognises(Opener(columns, reader, known, True).open(source, lambda _: reader).layouts[0])
+    opened = Opener(columns, reader, known, labelled).open(source, lambda _: reader)
+    return reader.recognises(opened.layouts[0])
 
 
 def describe(schema: Schema) -> str:

@@ -21,7 +21,8 @@ from truestep.models.sources import locate
 from truestep.readers.formats.beir import scored_part
 from truestep.readers.formats.tables import name_of
 from truestep.readers.passages import corpus_for, read_passages
-from truestep.readers.reading import is_read_by, read_like
+from truestep.readers.qrels import files_of_texts
+from truestep.readers.reading import read_like
 from truestep.readers.settings import ColumnSettings
 from truestep.runs.seen import Seen, seen_by
 from truestep.serving.generated import add_unseen, score_texts
@@ -30,13 +31,13 @@ from truestep.serving.opening import fitted_task, open_model, open_runner, saved
 from truestep.serving.outputs import output_path
 from truestep.serving.predictor import Predictor, refuse_idle_generation
 from truestep.serving.reference import with_references
-from truestep.serving.search import corpus_of, open_reranker, refuse_unranked, searching
+from truestep.serving.search import corpus_of, open_reranker, ranking_task, refuse_unranked, searching
 from truestep.serving.settings import LengthSettings, SearchSettings
 from truestep.tasks.sampled.answers import SampledLoss
 from truestep.tasks.scores.intervals import intervals
 from truestep.tasks.scores.texts import scoring_libraries
 from truestep.tasks.search.ranking import Reranker
-from truestep.tasks.table import TASKS, readers, reranker_for, task_named
+from truestep.tasks.table import TASKS, readers, task_named
 from truestep.tasks.task import Task
 from truestep.training.evaluation import TaskEvaluator, scored_rows, unseen_scores
 
@@ -59,8 +60,11 @@ def evaluate(
     `mistakes` is a file for all rows, those whose label the model believes least first. An encoder-decoder's
     texts are generated and scored too, and a chat model's if `generation` has any setting.
     """
-    target = None if mistakes is None else output_path("--mistakes", mistakes, file, columns.corpus)
-    pretrained, file, search = Pretrained(model), scored_part(file), search or SearchSettings()
+    file = scored_part(file)
+    target = (
+        None if mistakes is None else output_path("--mistakes", mistakes, file, *files_of_texts([file], columns.corpus))
+    )
+    pretrained, search = Pretrained(model), search or SearchSettings()
     task = _searching(_task_for_file(pretrained, file, columns, lengths), file, columns, search, device)
     if isinstance(task.objective, SampledLoss):
         raise InputError(
@@ -142,6 +146,8 @@ def _task_for_file(
     pretrained: Pretrained, file: Source, columns: ColumnSettings, lengths: LengthSettings | None
 ) -> Task:
     """Choose the model's own task, or another that its head serves, which gives the scores before training for it."""
+    if ranking := ranking_task(pretrained, file, columns, lengths, labelled=True):
+        return ranking
     own = saved_task(pretrained, lengths)
     others = [
         kind.name
@@ -153,9 +159,6 @@ def _task_for_file(
     if own.row_task and name is None:
         found = (other for other in others if holds_rows_of(readers()[other], file, columns))
         name = own.row_task if columns.task or columns.label or columns.map else next(found, None)
-    if not columns.task and (ranker := reranker_for(pretrained)) and ranker.task in others:
-        is_search = columns.corpus is not None or is_read_by(readers()[ranker.task], file, columns, own.schema)
-        name = ranker.task if is_search else None
     if name is None:
         return own
     if name == own.row_task:

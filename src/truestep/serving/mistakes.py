@@ -72,7 +72,7 @@ def write_mistakes(
         for row in sorted(reviews, key=lambda row: -reviews[row][0]):
             unit, number = str(reading.records[row].place).rsplit(" ", 1)
             write({unit: int(number), **task.scorer.texts(reading.records[row]), **reviews[row][1]})
-    say(f"Wrote {plural(len(reviews), 'row')} to {target}, those whose label the model believes least first.")
+    say(f"Wrote {plural(len(reviews), 'row')} to {target}, the most doubtful first.")
 
 
 def _features(task: Task, examples: Examples, origin: Pretrained, device: str) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""`truestep predict`: a model's answers beside a file's rows, without holding either in memory."""
+"""`truestep predict`: a model's answers beside a file's rows. Both stream, except for queries to search with."""
 
 from collections.abc import Iterator
 from itertools import tee
@@ -12,11 +12,12 @@ from truestep.models.loading import Pretrained
 from truestep.models.settings import GenerationSettings
 from truestep.readers.formats.cells import listing
 from truestep.readers.passages import read_passages
+from truestep.readers.qrels import files_of_texts
 from truestep.readers.reading import read_unlabelled
 from truestep.readers.settings import ColumnSettings
 from truestep.serving.outputs import is_json, output_path, row_writer
 from truestep.serving.predictor import Predictor
-from truestep.serving.search import best_passages
+from truestep.serving.search import best_passages, ranking_task
 from truestep.serving.settings import SearchSettings
 from truestep.tasks.parts.predictor import Prediction
 
@@ -34,10 +35,11 @@ def predict(
     search: SearchSettings | None = None,
 ) -> int:
     """Write the predictions, and return their number. A file at `out` is replaced only once all are written."""
-    target = output_path("--out", out, file, columns.corpus)
+    target = output_path("--out", out, file, *files_of_texts([file, columns.corpus], columns.corpus))
     if min_confidence is not None and not 0 <= min_confidence <= 1:
         raise InputError(f"--min-confidence must lie between 0 and 1, as 0.9 does; got {min_confidence:g}.")
-    predictor = Predictor(Pretrained(model), device, generation)
+    pretrained = Pretrained(model)
+    predictor = Predictor(pretrained, device, generation, ranking_task(pretrained, file, columns, None, labelled=False))
     task, part = predictor.task, predictor.rows
     if min_confidence is not None and "confidence" not in part.columns:
         raise InputError(f"--min-confidence has no effect: this {task.name} model gives no confidence.")

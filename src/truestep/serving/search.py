@@ -9,15 +9,18 @@ from numpy.typing import NDArray
 
 from truestep.core.errors import InputError
 from truestep.core.examples import Examples, Record, targets_of
+from truestep.core.settings import Source
 from truestep.core.spool import Mapped
 from truestep.models.loading import Pretrained
 from truestep.readers.passages import Passages
+from truestep.readers.reading import is_read_by
+from truestep.readers.settings import ColumnSettings
 from truestep.serving.opening import fitted_task
 from truestep.serving.predictor import Predictor
-from truestep.serving.settings import SearchSettings
-from truestep.tasks.parts.searcher import Hit, Query
-from truestep.tasks.search.ranking import QueryScorer, scores_of
-from truestep.tasks.table import reranker_for
+from truestep.serving.settings import LengthSettings, SearchSettings
+from truestep.tasks.parts.searcher import Query
+from truestep.tasks.search.ranking import QueryScorer, Reranker, scores_of
+from truestep.tasks.table import readers, reranker_for, trained_for
 from truestep.tasks.task import Task
 
 PairScorer = Callable[[Iterable[tuple[str, str]]], NDArray[np.float32]]
@@ -38,6 +41,20 @@ def refuse_unranked(task: Task, examples: Examples, name: str, cure: str) -> Non
         raise InputError(f"{name}: {objection}. {cure}")
 
 
+def ranking_task(
+    pretrained: Pretrained, file: Source, columns: ColumnSettings, lengths: LengthSettings | None, *, labelled: bool
+) -> Task | None:
+    """Take a published cross-encoder for a reranker, if the rows have queries and passages."""
+    schema, known = reranker_for(pretrained), trained_for(pretrained)
+    if not (schema and known) or schema.task == known.task or columns.task not in (None, schema.task):
+        return None
+    reader = readers()[schema.task]
+    is_search = (
+        columns.task or columns.corpus is not None or is_read_by(reader, file, columns, known, labelled=labelled)
+    )
+    return fitted_task(schema, pretrained, lengths) if is_search else None
+
+
 def open_reranker(name: str, flag: str, device: str) -> PairScorer:
     """Load a model that gives a logit for a query and a passage."""
     if (schema := reranker_for(pretrained := Pretrained(name))) is None:
@@ -55,9 +72,7 @@ def best_passages(
     queries, texts = [Query(record.texts[0]) for record in records], Mapped(lambda one: one.text, corpus.items)
     found = predictor.task.searcher.search(queries, texts, settings.depth, predictor.outputs) if queries else []
     if rerank and queries:
-        pairs = ((one.text, texts[hit.place]) for one, hits in zip(queries, found, strict=True) for hit in hits)
-        scores = iter(rerank(pairs).tolist())
-        found = [sorted((Hit(hit.place, next(scores)) for hit in hits), key=lambda hit: -hit.score) for hits in found]
+        found = Reranker(rerank, settings.depth).ordered([one.text for one in queries], found, texts)
     has_ids = any(passage.id for passage in corpus.items)
     for hits in found:
         yield [

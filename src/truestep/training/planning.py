@@ -67,7 +67,7 @@ class PlannedEngine(Engine):
         if not isinstance(self.spec.loss, ExampleLoss):
             return
         runner, longest, fit = self.spec.loss.runner, self._longest, self._fit
-        runner.room = Room(fit.held, fit.itemsize, self.strategy.lockstep or not self.spec.settings.lora_rank)
+        runner.room = Room(fit.held, fit.itemsize)
         # Weights that do not fit have had their own warning, and a CPU may still page them.
         if fit.free <= 0 and self.settings.offload != "on":
             return

@@ -18,7 +18,7 @@ _REFUSED = {
     "use_liger_kernel": "its kernels replace the layers that truestep packs",
     "torch_compile": "truestep compiles the model's blocks by itself where that pays",
     "torch_empty_cache_steps": "truestep frees memory when it runs out, and takes the update again",
-    "activation_checkpointing_kwargs": "truestep recomputes whole blocks, and all of them",
+    "ddp_bucket_cap_mb": "truestep sums the gradients itself",
 }
 _STEPS_IN_BACKWARD = ("lomo", "layerwise")
 
@@ -27,6 +27,11 @@ def refuse_arguments(args: Any) -> None:
     for name, reason in _REFUSED.items():
         if getattr(args, name, None):
             raise InputError(f"truestep.hf cannot honour {name}: {reason}. Leave it out.")
+    checkpointing = getattr(args, "activation_checkpointing_kwargs", None) or args.gradient_checkpointing_kwargs or {}
+    if others := checkpointing.keys() - {"use_reentrant"}:
+        raise InputError(f"truestep.hf cannot honour {min(others)}: it checkpoints every block alike. Leave it out.")
+    if args.ddp_broadcast_buffers is False and args.world_size > 1:
+        raise InputError("truestep.hf cannot honour ddp_broadcast_buffers: all processes follow the first one's.")
     if (name := args.optim.value).endswith(_STEPS_IN_BACKWARD):
         raise InputError(f"truestep.hf cannot honour optim={name}, which steps before the gradient is whole.")
     if args.n_gpu > 1:

@@ -1,7 +1,6 @@
 """transformers keeps the batches, the optimizer, the logs and the checkpoints. The gradient is the engine's."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,11 +9,10 @@ import transformers
 from torch import Tensor
 
 from truestep.api.hf.arguments import refuse_arguments, refuse_trainer, step_settings, types_of, widen_trained
-from truestep.api.hf.losses import Batches, choose_loss
+from truestep.api.hf.gradient import Gradient
+from truestep.api.hf.losses import Batches
 from truestep.core.devices import own_generators
-from truestep.core.messages import warn
 from truestep.core.patching import assigned
-from truestep.training.planning import PlannedEngine, Work
 
 
 class Trainer(transformers.Trainer):
@@ -34,14 +32,16 @@ class Trainer(transformers.Trainer):
         self._loaded_in = types_of(self.model)
         self._batches: Batches = ()  # Of the update in hand.
         self._passed = 0  # How many of those transformers has handed to `training_step`.
-        self._differentiate: Callable[[Batches], float] | None = None
-        self._held = ExitStack()
+        self._gradient: Gradient | None = None
 
     def _inner_training_loop(self, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
         widen_trained(self.model)
-        self._differentiate = None
-        with self._held:
+        try:
             return super()._inner_training_loop(batch_size, *args, **kwargs)
+        finally:
+            if self._gradient is not None:
+                self._gradient.close()
+            self._gradient = None
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)
@@ -57,29 +57,9 @@ class Trainer(transformers.Trainer):
         getattr(self.optimizer, "train", lambda: None)()  # For a schedule-free one.
         # The script's own random numbers, such as a collator's masks, stay those that it would have drawn.
         with _without_autocast(self.model), own_generators(self.args.device, self.args.seed):
-            self._differentiate = self._differentiate or self._start()
-            return torch.tensor(self._differentiate(self._batches or [inputs]), device=self.args.device)
-
-    def _start(self) -> Callable[[Batches], float]:
-        """Make the engine, once there is a batch to tell the loss from."""
-        settings = step_settings(self, self._loaded_in)
-        loss, share_of = choose_loss(self, self._batches, settings)
-        optimizer: Any = self.optimizer
-        engine = PlannedEngine(Work(self.model, loss, settings), getattr(optimizer, "optimizer", optimizer))
-        engine.plan_memory()
-        updater = engine.updater
-        updater.steps = self.state.global_step
-        self._held.enter_context(updater.training(loss, self.state.max_steps, "possible"))
-
-        def differentiate(batches: Batches) -> float:
-            with loss.installed():  # Between updates, callbacks and checkpoints get the stock model.
-                numbers = updater.differentiate(share_of(batches), loss)
-            updater.recovery.fail_if_diverged(updater.steps)
-            if numbers is None or not numbers.finite:
-                warn(f"step {updater.steps} was skipped: it had no targets, or its loss or gradient was not finite.")
-            return math.nan if numbers is None else sum(numbers.losses.values())
-
-        return differentiate
+            batches = self._batches or [inputs]
+            self._gradient = self._gradient or Gradient(self, batches, step_settings(self, self._loaded_in))
+            return torch.tensor(self._gradient(batches), device=self.args.device)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):

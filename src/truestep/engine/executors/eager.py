@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.core.devices import seed_generators
-from truestep.core.patching import wrapped
+from truestep.core.patching import assigned, wrapped
 from truestep.core.precision import to_fp32
 from truestep.engine.batch_loss import BatchLoss, count_for
 from truestep.engine.clipping import Clipping
@@ -51,6 +51,8 @@ class Eager:
         with self.strategy.world.watched(), ExitStack() as stack:
             if self.settings.fp32_outputs:
                 stack.enter_context(wrapped([(self.strategy.model, lambda stock, *a, **k: to_fp32(stock(*a, **k)))]))
+            if self.strategy.precision.name == "fp32" and self.strategy.world.device.type == "cuda":
+                stack.enter_context(assigned(torch.backends.cudnn, "allow_tf32", False))  # Convolutions would take it.
             if self.settings.deterministic and not torch.are_deterministic_algorithms_enabled():
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 torch.use_deterministic_algorithms(True)

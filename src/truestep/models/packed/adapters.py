@@ -9,7 +9,7 @@ from truestep.core.patching import has_foreign_forward
 from truestep.core.precision import computing_type
 from truestep.lowrank.layer import is_dense
 from truestep.models.call import current
-from truestep.models.frozen import linear_onto
+from truestep.models.frozen import adapted_linear
 
 
 def is_plain_adapter(module: Any) -> bool:
@@ -35,5 +35,5 @@ def with_adapter(layer: Any, values: Tensor) -> Tensor:
         output = base(rows) + up(narrow)
     else:
         # Added to an output that is rounded already, a young adapter's small share would be rounded away every time.
-        output = linear_onto(up(narrow), base, rows)
+        output = adapted_linear(base, rows, up, narrow)
     return output.unflatten(0, values.shape[:-1])

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ def grouped_attention(
                 first = kernel(q[:, :, :1], k, v, padding, masks and (masks[0][:, :, :1], masks[1]))
                 output = torch.cat([first, output[:, :, 1:]], dim=2)
         elif kernel.is_fused(masks) and pattern.causal and (pattern.window or length) >= length:
-            output = F.scaled_dot_product_attention(q, k, v, None, rate, is_causal=True, scale=scale)
+            output = torch_attention(q, k, v, None, dropout_p=rate, is_causal=True, scale=scale)
         else:
             output = kernel(q, k, v, groups.bias(index, pattern, q.dtype), masks)
         outputs.append(output)
@@ -111,6 +112,15 @@ def attend_both_ways(
     return _Kernel(pattern, None, scale, rate)(q, k, v, bias, masks)[0].transpose(0, 1)
 
 
+def torch_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+    """Call torch's own attention. A CPU trains it in fp32, which is about twice as fast there as half precision."""
+    if not (q.is_cpu and q.dtype.itemsize == 2 and torch.is_grad_enabled()):
+        return F.scaled_dot_product_attention(q, k, v, bias, **options)
+    with torch.autocast("cpu", enabled=False):
+        wide = q.float(), k.float(), v.float(), None if bias is None else bias.float()
+        return F.scaled_dot_product_attention(*wide, **options).to(v.dtype)
+
+
 def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
     repeats = query.shape[1] // shared.shape[1]
     return shared.repeat_interleave(repeats, dim=1) if repeats > 1 else shared
@@ -130,7 +140,7 @@ class _Kernel:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, masks: _Masks) -> Tensor:
         if self.is_fused(masks):
-            return F.scaled_dot_product_attention(q, k, v, bias, self.rate, scale=self.scale)
+            return torch_attention(q, k, v, bias, dropout_p=self.rate, scale=self.scale)
         weights = self._weights((q * self.scale) @ k.transpose(-1, -2), bias)
         weights = F.dropout(weights, self.rate) if masks is None else drop(weights, self.rate, *masks)
         return weights.to(v.dtype) @ v

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from truestep.core.examples import Example, Integers
 from truestep.core.pictures import identities, views_of
 from truestep.models.layout import Layout
+from truestep.models.packed.grouped import torch_attention
 
 LEAST_SAVING = 0.08  # Of the tokens. Gathering keys and values costs about half of that.
 _LONG = 96  # From this mean length on, attention for each sequence alone beats batches that repeat the queries.
@@ -76,7 +76,7 @@ def attend_singly(
         if own := q.shape[2]:
             shared = k.shape[2] - own
             mask = q.new_full((own, k.shape[2]), -torch.inf).triu(shared + 1) if shared else None
-            output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not shared, scale=scale, enable_gqa=True)
+            output = torch_attention(q, k, v, mask, is_causal=not shared, scale=scale, enable_gqa=True)
             outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 

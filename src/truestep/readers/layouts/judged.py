@@ -29,7 +29,7 @@ class JudgedColumns(NamedTuple):
         """Get ready to read the rows."""
         if self.negatives:
             say(f"{survey.table.name}: negatives in {listing(self.negatives, 6)}.")
-        return self._replace(relevance=self.relevance and self.relevance.measured(survey.table))
+        return self._replace(relevance=self.relevance and self.relevance.measured(survey.table, self.passages))
 
     def judgements(self, cells: Cells) -> list[Judgement]:
         texts = [text for name in self.passages for text in passages_in(cells[name])]

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from truestep.core.errors import InputError
 from truestep.readers.formats.cells import (
+    NO_NUMBER,
     USE_MAP,
     Cell,
     Cells,
@@ -19,6 +20,7 @@ from truestep.readers.formats.cells import (
 from truestep.readers.formats.tables import Table
 from truestep.readers.layouts.prose import items_of
 from truestep.readers.layouts.rows import is_header
+from truestep.readers.layouts.search_columns import positive_columns
 from truestep.readers.layouts.survey import Survey
 
 _NAMES = ["label", "labels", "relevance", "relevant", "isrelevant", "isselected", "selected", "ispositive", "hasanswer"]
@@ -49,17 +51,22 @@ class Relevance(NamedTuple):
         own = (cls(fields[key], passages) for key in _NAMES if key in fields)
         stems = {one.name: (one.last_key, re.sub("(score|label|grade)$", "", one.key)) for one in columns}
         beside = (cls(name) for key in _NAMES for name in stems if key in stems[name])
-        return next(beside, None) or next(own, None)
+        verdicts = [one.name for one in columns if {_mark(value) for value in one.values} - {""} == {"0", "1"}]
+        is_lone = len(verdicts) == 1 and passages not in positive_columns(survey)
+        return next(beside, None) or next(own, None) or (cls(verdicts[0]) if is_lone else None)
 
-    def measured(self, table: Table) -> Self:
+    def measured(self, table: Table, passages: Sequence[str]) -> Self:
         """Find the scale from all of the table's judgements."""
-        places = {mark: row.place for row in table if not is_header(row.cells) for mark in self._marks(row.cells)}
+        judged = (row for row in table if not is_header(row.cells) and any(row.cells[name] for name in passages))
+        places = {mark: row.place for row in judged for mark in self._marks(row.cells)}
         if strange := sorted(mark for mark in places if mark and not is_number(mark)):
             raise InputError(
                 f"{table.name}, {places[strange[0]]}: {quote(strange[0])} in {quote(self.name)} does not say whether a "
-                f"passage fits its query. Write 1 or 0. {USE_MAP}"
+                f"passage fits its query. Write a number. {USE_MAP}"
             )
         numbers = [number for number in map(number_reader(places), places) if number is not None]
+        if 0 in numbers and {one for one in numbers if one < 0} == {-1}:  # As TREC marks junk.
+            numbers = [max(one, 0) for one in numbers]
         lowest, highest = min(numbers, default=0), max(numbers, default=1)
         if table.is_qrels:
             return self._replace(least=min((one for one in numbers if one > 0), default=1), scale=(0, max(highest, 1)))
@@ -84,7 +91,11 @@ class Relevance(NamedTuple):
             items = (item.get(self.name, "") if isinstance(item, dict) else "" for item in items_of(cells[self.within]))
         else:
             items = list_of(cells[self.name]) or [cells[self.name]]
-        return [_WORDS.get(name_key(text := text_of(item)), text) for item in items]
+        return [_mark(text_of(item)) for item in items]
+
+
+def _mark(text: str) -> str:
+    return "" if text.lower() in NO_NUMBER else _WORDS.get(name_key(text), text)
 
 
 def _number(mark: str) -> float:

@@ -19,6 +19,7 @@ from torch import Tensor
 from truestep.core.devices import upload
 from truestep.core.examples import Example
 from truestep.core.forward import Outputs, Request
+from truestep.readers.passages import digest
 from truestep.tasks.embedding.similarity import Contrast, Pair, similarities
 from truestep.tasks.search.best import blocks
 
@@ -96,15 +97,12 @@ def _query_blocks(pairs: Sequence[Pair], targets: NDArray[np.int64]) -> Iterator
 
     Those are the copies of a row's positive, and of any other positive that its query has in some other row.
     """
-    passages, places, positives = (
-        [text for pair in pairs for text in pair.passages],
-        defaultdict(list),
-        defaultdict(set),
-    )
+    passages = [digest(text) for pair in pairs for text in pair.passages]
+    places, positives = defaultdict(list), defaultdict(set)
     for place, passage in enumerate(passages):
         places[passage].append(place)
     for pair in pairs:
-        positives[pair.query].add(pair.positive)
+        positives[pair.query].add(digest(pair.positive))
     for rows in blocks(len(pairs), len(passages)):
         excluded = np.zeros((len(pairs[rows]), len(passages)), dtype=bool)
         for own, pair in zip(excluded, pairs[rows], strict=True):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from truestep.core.examples import Example, Record
 from truestep.readers.layouts.search_columns import DOCUMENT, QUERY
+from truestep.readers.passages import digest
 from truestep.tasks.embedding.sentence_files import Encoding
 from truestep.tasks.embedding.similarity import Pair, similarities
 from truestep.tasks.parts.loss import Scores
@@ -91,13 +92,17 @@ class RankScorer(QueryScorer):
 
     def collect(self, outcomes: Sequence[Embedded], run: Run) -> list[Ranked]:
         """The loss is at the model's usual temperature, so that all runs, and `evaluate`, can be compared."""
-        own = {text: one for pair, vectors in outcomes for text, one in zip(pair.passages, vectors[1:], strict=True)}
-        places, firsts, by_query = {text: at for at, text in enumerate(own)}, dict[str, int](), defaultdict(set)
+        own: dict[int, tuple[str, Vectors]] = {}  # By digest, since case and spacing make no other passage.
+        for pair, vectors in outcomes:
+            for text, vector in zip(pair.passages, vectors[1:], strict=True):
+                own.setdefault(digest(text), (text, vector))
+        places, firsts, by_query = {key: at for at, key in enumerate(own)}, dict[str, int](), defaultdict(set)
         for at, (pair, _) in enumerate(outcomes):
             firsts.setdefault(pair.query, at)
-            by_query[pair.query].add(places[pair.positive])
-        positives, passages = Places([sorted(one) for one in by_query.values()]), self.corpus.after(list(own))
-        queries, leading = np.stack([outcomes[at].vectors[0] for at in firsts.values()]), np.stack(list(own.values()))
+            by_query[pair.query].add(places[digest(pair.positive)])
+        own_texts, own_vectors = zip(*own.values(), strict=True)
+        positives, passages = Places([sorted(one) for one in by_query.values()]), self.corpus.after(own_texts)
+        queries, leading = np.stack([outcomes[at].vectors[0] for at in firsts.values()]), np.stack(own_vectors)
         how = queries, leading, positives, Encoding.of(self.schema)
         whole = _Tally(*how, depth=min(self.reranker.depth if self.reranker else 1, len(passages)))
         shorter = {ending: _Tally(*how, width) for ending, width in self._widths.items() if not self.reranker}
@@ -106,8 +111,8 @@ class RankScorer(QueryScorer):
                 for tally in (whole, *shorter.values()):
                     tally.add(chunk, start)
             found = [whole.of(query) for query in range(len(queries))]
-        ranked, orders = [], [[hit.place for hit in hits] for hits in whole.best.hits()]
-        orders = self._reranked(list(firsts), orders, passages) if self.reranker else orders
+        best = self.reranker.ordered(list(firsts), whole.best.hits(), passages) if self.reranker else whole.best.hits()
+        ranked, orders = [], [[hit.place for hit in hits] for hits in best]
         for query, (place, (ranks, loss), order) in enumerate(zip(firsts.values(), found, orders, strict=True)):
             others = {ending: Ranking.of_positives(tally.of(query)[0]) for ending, tally in shorter.items()}
             wanted = positives.places[positives.of(slice(query, query + 1))].tolist()
@@ -117,12 +122,6 @@ class RankScorer(QueryScorer):
             texts = passages[wanted[ranks.argmin()]], passages[order[0]] if order else ""
             ranked.append(Ranked(place, Ranking.of_positives(ranks), *texts, others, loss))
         return ranked
-
-    def _reranked(self, queries: Sequence[str], orders: list[list[int]], passages: Sequence[str]) -> list[list[int]]:
-        assert self.reranker
-        pairs = ((query, passages[at]) for query, order in zip(queries, orders, strict=True) for at in order)
-        scores = iter(self.reranker.scores(pairs).tolist())
-        return [sorted(order, key=lambda _: -next(scores)) for order in orders]
 
 
 class _Tally:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from truestep.core.examples import Record
 from truestep.readers.formats.cells import quote
 from truestep.readers.passages import Passages
 from truestep.tasks.parts.scorer import Resampler, Review, Run, Scorer
+from truestep.tasks.parts.searcher import Hit
 from truestep.tasks.scores.metrics import worst
+from truestep.tasks.search.best import PASSAGES_AT_ONCE
 
 _DEPTH = 10
 _COMPARED = ("mrr", "ndcg_at_10")  # For another ranking beside the main one.
@@ -20,6 +23,12 @@ _COMPARED = ("mrr", "ndcg_at_10")  # For another ranking beside the main one.
 class Reranker(NamedTuple):
     scores: Callable[[Iterable[tuple[str, str]]], NDArray[np.float32]]
     depth: int
+
+    def ordered(self, queries: Sequence[str], found: Sequence[list[Hit]], passages: Sequence[str]) -> list[list[Hit]]:
+        """Score each query's hits again, and order them by that."""
+        pairs = ((query, passages[hit.place]) for query, hits in zip(queries, found, strict=True) for hit in hits)
+        scores = iter(self.scores(pairs).tolist())
+        return [sorted((Hit(hit.place, next(scores)) for hit in hits), key=lambda hit: -hit.score) for hits in found]
 
 
 class Ranking(NamedTuple):
@@ -109,9 +118,10 @@ class QueryScorer(Scorer):
 
 
 def scores_of(pairs: Iterable[tuple[str, str]], run: Run) -> NDArray[np.float32]:
-    """Compute the logit for each query and passage."""
-    records = [Record((query,), details=passage) for query, passage in pairs]
-    return np.array([scores[0, 0] for scores in run(records)], dtype=np.float32)
+    """Compute the logit for each query and passage, without holding all their texts."""
+    records = (Record((query,), details=passage) for query, passage in pairs)
+    chunks = iter(lambda: list(islice(records, PASSAGES_AT_ONCE)), [])
+    return np.array([scores[0, 0] for chunk in chunks for scores in run(chunk)], dtype=np.float32)
 
 
 def _metrics(outcome: Ranked) -> dict[str, float]:
