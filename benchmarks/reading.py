@@ -1,6 +1,6 @@
 """Time and peak memory up to `finetune`'s first update, on files of made-up chats, and the same for a resume.
 
-docs/performance.md has the method. It runs on Linux, and a million chats need 6 GB of disk.
+docs/large-data.md has the method. It runs on Linux, and a million chats need 6 GB of disk.
 """
 
 import argparse

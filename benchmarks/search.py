@@ -24,7 +24,7 @@ import truestep
 from truestep.core.settings import OWNS_PROCESS
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-BATCH_SIZE, LR, ROUNDS = 32, 2e-5, 3
+BATCH_SIZE, LR, ROUNDS = 32, 2e-5, 2
 
 
 def pairs(articles):

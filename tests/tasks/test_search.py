@@ -411,3 +411,13 @@ def test_judgements_as_people_write_them(column, name, marks, positives):
     ]
     records = read_first(rows, ColumnSettings(task="embedding", corpus=corpus)).records
     assert [record.target[0] for record in records] == [CORPUS[at] for at in positives]
+
+
+@pytest.mark.slow
+def test_an_onnx_graph_of_token_states_is_pooled_by_truestep(command, embedder, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("truestep.models.onnx.POOLER", "none")
+        assert command("export", embedder, "--format", "onnx", "--out", tmp_path / "onnx")[0] == 0
+    loaded = truestep.load(tmp_path / "onnx")
+    assert not loaded.model.gives_vectors
+    np.testing.assert_allclose(loaded.predict(QUERIES), SentenceTransformer(embedder).encode(QUERIES), atol=1e-5)

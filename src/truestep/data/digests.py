@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.core.examples import Record
-from truestep.readers.passages import digest
+from truestep.core.texts import digest
 
 Digests = NDArray[np.uint64]
 

@@ -15,12 +15,12 @@ import numpy as np
 from truestep.core.errors import InputError
 from truestep.core.examples import Record, targets_of
 from truestep.core.messages import plural, say, warn
+from truestep.core.texts import digest
 from truestep.jobs.head import own_runner
 from truestep.jobs.job import Job
 from truestep.jobs.prepared import Data, Prepared
 from truestep.jobs.settings import FinetuneSettings
 from truestep.parallel.join import join
-from truestep.readers.passages import digest
 from truestep.runs.folder import NEGATIVES_FILE, TEACHER_FILE
 from truestep.serving.search import corpus_of, open_reranker
 from truestep.tasks.parts.searcher import Query

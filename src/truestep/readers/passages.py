@@ -14,6 +14,7 @@ from truestep.core.errors import InputError, located
 from truestep.core.messages import plural, say
 from truestep.core.settings import Source, sources_in
 from truestep.core.spool import Mapped, Spool, where
+from truestep.core.texts import digest
 from truestep.readers.formats import names
 from truestep.readers.formats.beir import file_beside
 from truestep.readers.formats.cells import listing, quote, text_of
@@ -66,12 +67,6 @@ class Passages:
         is_own = np.isin(self.digests, np.fromiter(map(digest, own), np.uint64, len(own))).any(axis=1)
         places = np.concatenate([np.arange(-len(own), 0), np.flatnonzero(~is_own)])
         return Mapped(lambda place: own[place] if place < 0 else self.items[place].text, places)
-
-
-def digest(text: str) -> int:
-    """Digest a text up to case and spacing. Stored runs rely on it."""
-    plain = " ".join(text.casefold().split())
-    return int.from_bytes(hashlib.blake2b(plain.encode(errors="surrogatepass"), digest_size=8).digest(), "little")
 
 
 def corpus_for(source: Source, given: Source) -> Source:

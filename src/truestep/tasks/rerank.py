@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from truestep.core.errors import InputError
 from truestep.core.examples import Example, Record, Schema, Usage
 from truestep.core.messages import Note
+from truestep.core.texts import digest
 from truestep.data.tokens.tokenise import tokenise
 from truestep.readers.layouts.relevance import Judgement
-from truestep.readers.passages import digest
 from truestep.readers.rerank import RerankReader
 from truestep.tasks.hints import Pretrained, Tensor
 from truestep.tasks.parts.encoder import Encoder, Encodings

@@ -19,7 +19,7 @@ from torch import Tensor
 from truestep.core.devices import upload
 from truestep.core.examples import Example
 from truestep.core.forward import Outputs, Request
-from truestep.readers.passages import digest
+from truestep.core.texts import digest
 from truestep.tasks.embedding.similarity import Contrast, Pair, similarities
 from truestep.tasks.search.best import blocks
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truestep.core.examples import Example, Record
+from truestep.core.texts import digest
 from truestep.readers.layouts.search_columns import DOCUMENT, QUERY
-from truestep.readers.passages import digest
 from truestep.tasks.embedding.sentence_files import Encoding
 from truestep.tasks.embedding.similarity import Pair, similarities
 from truestep.tasks.parts.loss import Scores
