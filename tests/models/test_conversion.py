@@ -215,7 +215,7 @@ def test_a_band_gives_the_outputs_gradients_and_dropout_of_the_mask(pattern, opt
 
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_the_work_grows_with_the_length_and_not_with_its_square(kind, monkeypatch):
-    def plain(q, k, v, bias, rate, scale):  # The counter does not see inside the CPU's fused kernel.
+    def plain(q, k, v, bias, dropout_p, scale):  # The counter does not see inside the CPU's fused kernel.
         return (q @ k.mT * scale + (0 if bias is None else bias)).softmax(-1) @ v
 
     model = six_heads(kind, max_position_embeddings=1024)

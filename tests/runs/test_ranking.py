@@ -51,7 +51,8 @@ def test_the_metrics_direction_decides(metric, best):
 
 
 def test_scores_on_different_data_are_never_compared():
-    rankings = rank(trials({"a": [0.9], "b": [0.8]}, glue="mrpc") + trials({"a": [0.5], "b": [0.6]}, glue="rte"))
+    both = trials({"a": [0.9], "b": [0.8]}, glue="mrpc") + trials({"a": [0.5], "b": [0.6]}, glue="rte")
+    rankings = rank(both, lower_is_better)
     assert [(ranking.title, verdicts(ranking)[0][0]) for ranking in rankings] == [
         ("glue mrpc, accuracy", "a"),
         ("glue rte, accuracy", "b"),
