@@ -78,6 +78,7 @@ def test_attention_is_one_kernel_and_the_update_is_the_cpus(kind, changes, data,
 def test_experts_are_grouped_products_with_no_wait_and_no_second_forward_pass(kind, settings, meters):
     error, rounding = on_both(kind, **settings)
     assert meters[-1].launches["_grouped_mm"] == 4 * 2 * (2 if settings else 3)
+    assert meters[-1].launches["_fused_rms_norm"] == 4 * (4 if kind == "qwen3_moe" else 2)
     assert error < 2 * rounding and not meters[-1].waits
 
 

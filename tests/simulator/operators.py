@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
 
 from simulator import attention, costs
 from simulator.device import gpu, nested, on_host, on_meta, tensors_in
@@ -36,7 +37,7 @@ def _would_be_decomposed(qualified, base):
     """Whether torch would build from other operators one that CUDA runs as a single kernel."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, qualified)
     if has("CUDA") or (has("CompositeImplicitAutograd") and not has("CPU")):
-        return False
+        return base == "_fused_rms_norm"
     composite = "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     is_fused = base.startswith("_foreach_") or base in ("_grouped_mm", "convolution", "convolution_backward")
     return is_fused or (has("CPU") and any(map(has, composite)))
@@ -134,6 +135,8 @@ _OWN_FORMS = {
     aten._log_softmax_backward_data.default: _downcasting(aten._log_softmax_backward_data.default),
     aten.histc.default: lambda values, *args, **kwargs: values.float().histc(*args, **kwargs).to(values.dtype),
     aten._grouped_mm.default: _grouped_mm,
+    aten._fused_rms_norm.default: decompositions._fused_rms_norm,
+    aten._fused_rms_norm_backward.default: decompositions._fused_rms_norm_backward,
     aten.mm.dtype: lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
     aten.addmm.dtype_out: _addmm_into,
 }
