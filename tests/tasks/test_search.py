@@ -224,6 +224,16 @@ def test_beir_s_layout_is_read_and_a_judgement_of_an_unknown_passage_refused(run
     assert 'test.tsv, line 19: the passage "d999" is not in' in err
 
 
+@pytest.mark.parametrize("column", ["corpus-id", "positive"])
+@pytest.mark.parametrize(("judged_as", "listed_as"), [(float, int), (int, float)])
+def test_an_id_that_became_a_float_names_the_same_passage(embedder, scores, tmp_path, column, judged_as, listed_as):
+    rows = [{"query": QUERIES[at % 12], column: judged_as(at)} for at in range(17)]
+    passages = [{"id": listed_as(at), "text": text} for at, text in enumerate([*PASSAGES[:17], *CORPUS])]
+    file, corpus = plain.write_csv(tmp_path / "judged.csv", rows), plain.write_csv(tmp_path / "corpus.csv", passages)
+    found, expected = scores(embedder, file, "--corpus", corpus)["metrics"], retrieval_scores(embedder)
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
 def test_a_reranker_s_scores_are_the_evaluator_s(reranker, files, scores):
     samples = [
         {"query": query}

@@ -1,6 +1,6 @@
 """Judgements that name their passages, and perhaps their queries, by id."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -8,7 +8,7 @@ from truestep.core.errors import InputError
 from truestep.core.settings import Source, sources_in
 from truestep.readers.formats.beir import file_beside
 from truestep.readers.formats.cells import Cells, name_key, quote, text_of
-from truestep.readers.formats.tables import HEAD, Table
+from truestep.readers.formats.tables import HEAD, Row, Table
 from truestep.readers.layouts.rows import rewritten
 from truestep.readers.layouts.search_columns import DOCUMENTS, PASSAGE_IDS, QUERIES
 from truestep.readers.passages import corpus_for, open_corpus, passages_of
@@ -37,14 +37,16 @@ def with_texts_for_ids(table: Table, source: Source, corpus: Source, encoding: s
         raise InputError(f"{table.name} names each {lacking[0]} by an id, and no file has their texts. {cure}")
     files = {role: open_corpus(file, encoding) for role, (_, file) in wanted.items()}
     ids = {role: name for role, (name, _) in wanted.items()}
-    texts = {role: _texts(files[role], {text_of(row.cells[name]) for row in table}, name) for role, name in ids.items()}
+    texts = {role: _texts(files[role], _ids_in(table, name), name) for role, name in ids.items()}
+
+    def text_for(role: str, name: str) -> str:
+        text = next((texts[role][one] for one in _spellings(name) if one in texts[role]), None) if name else ""
+        if text is None:
+            raise InputError(f"the {role} {quote(name)} is not in {files[role].name}. Add it, or remove this row.")
+        return text
 
     def found(cells: Cells) -> Cells:
-        named = {role: text_of(cells[name]) for role, name in ids.items()}
-        for role, name in named.items():
-            if name and name not in texts[role]:
-                raise InputError(f"the {role} {quote(name)} is not in {files[role].name}. Add it, or remove this row.")
-        return {role: texts[role].get(name, "") if name else "" for role, name in named.items()}
+        return {role: text_for(role, text_of(cells[name])) for role, name in ids.items()}
 
     columns = [*ids, *(name for name in table.columns if name not in ids.values())]
     return replace(rewritten(table, columns, found), sources=tuple(ids.values()), is_qrels=query_id is not None)
@@ -56,8 +58,18 @@ def files_of_texts(sources: Sequence[Source], corpus: Source) -> tuple[Source, .
     return *filter(None, beside), *(() if corpus is None else sources_in(corpus))
 
 
+def _spellings(name: str) -> list[str]:
+    """List an id, and its other form: pandas writes 101 as 101.0 in a column that has gaps."""
+    whole = name.removesuffix(".0")
+    return [name, whole, f"{whole}.0"] if whole.isdecimal() else [name]
+
+
+def _ids_in(rows: Iterable[Row], column: str) -> set[str]:
+    return {one for row in rows for one in _spellings(text_of(row.cells[column]))} - {""}
+
+
 def _holds_ids(table: Table, column: str | None, corpus: Source, encoding: str | None) -> bool:
-    first = {text_of(row.cells[column]) for row in islice(table, HEAD)} - {""} if column else set()
+    first = _ids_in(islice(table, HEAD), column) if column else set()
     if not first or any(" " in value for value in first):
         return False
     return any(one.id in first and one.id != one.text for _, one in passages_of(open_corpus(corpus, encoding)))
