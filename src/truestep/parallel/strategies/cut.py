@@ -26,7 +26,7 @@ class Cut:
     """Modules defined before the blocks go to the first stage, and those defined after them to the last."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], stages: int) -> None:
-        if getattr(model, "is_gradient_checkpointing", False):
+        if any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
             raise InputError("a pipeline cannot cut the model's own checkpointing. Use gradient_checkpointing=True.")
         self.model, self.blocks, self.last = model, blocks, stages - 1
         self.starts = _starts(blocks, stages)
@@ -73,6 +73,7 @@ class Cut:
     def only(self, stage: int, received: Tensor | None, dtype: torch.dtype | None) -> Iterator[None]:
         """Within this, a call of the model computes one stage. `dtype` is that of the weights, if they are cast."""
         entered = stage == 0
+        skipped: Tensor | None = None
 
         def enter(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             nonlocal entered
@@ -87,7 +88,12 @@ class Cut:
             raise Handover(args[0])
 
         def skip_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return forward(*args, **kwargs) if entered else _nothing(args[0], args[0].shape)
+            nonlocal skipped
+            if entered:
+                return forward(*args, **kwargs)
+            # Always in the first one's shape: a model that expects a tuple takes an axis off each.
+            skipped = _nothing(args[0], args[0].shape) if skipped is None else skipped
+            return skipped
 
         def skip_lookup(
             table: nn.Embedding, forward: Callable[..., Any], ids: Tensor, *args: Any, **kwargs: Any
@@ -116,8 +122,15 @@ class Cut:
                 stack.enter_context(self.blocks[self.starts[stage]].register_forward_pre_hook(enter))
             if stage < self.last:
                 stack.enter_context(self.blocks[self.starts[stage + 1]].register_forward_pre_hook(leave))
-            with wrapped(wrappers):
-                yield
+            try:
+                with wrapped(wrappers):
+                    yield
+            except ValueError as error:
+                if entered or skipped is None:
+                    raise
+                raise InputError(
+                    "a pipeline hands on one value, and this model takes several from each block. Use --strategy fsdp."
+                ) from error
 
 
 def _starts(blocks: Sequence[nn.Module], stages: int) -> list[int]:
