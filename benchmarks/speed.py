@@ -105,8 +105,8 @@ def run_tool(tool, workload, rows, options, pipe):
     micro = None if tool in OURS else workload.peers_micro_batch
     training = Training(workload.batch_size, "cpu", micro, lora_rank=workload.lora_rank, used_ids=options.used_ids)
     training = replace(training, bf16=workload.bf16)
-    turns = Turns(pipe, options)
-    with pipe, contextlib.suppress(Finished), contextlib.redirect_stderr(io.StringIO()):
+    turns, log = Turns(pipe, options), io.StringIO()
+    with pipe, contextlib.suppress(Finished), contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
         TOOLS[tool][1](workload.load_model(), rows, training, turns.after_update)
 
 
