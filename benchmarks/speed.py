@@ -23,10 +23,16 @@ from workloads import ON_CPU
 from truestep.data.plan import BatchPlan
 from truestep.models.onednn import onednn_linear, prefers_onednn
 
-# Matrix products that torch's counter does not know, from their arguments' shapes.
-UNCOUNTED = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+# Products that torch's counter does not know, from their arguments' shapes. For a convolution's weights it ignores the
+# groups, and so counts a depthwise one thousands of times over.
+OPERATIONS = {
+    torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],
+    torch.ops.aten.convolution_backward: lambda output, _, weight, *rest, **__: (
+        2 * math.prod(output) * math.prod(weight[1:]) * sum(rest[-1][:2])
+    ),
+}
 if prefers_onednn():
-    UNCOUNTED[torch.ops.mkldnn._linear_pointwise] = lambda a, b, *_, **__: 2 * math.prod(a) * b[0]
+    OPERATIONS[torch.ops.mkldnn._linear_pointwise] = lambda a, b, *_, **__: 2 * math.prod(a) * b[0]
 COLUMNS = (
     *("work", "tool", "ms per update", "speed (range over rounds)", "peak MB", "memory"),
     *("share of matmul rate", "operators", "start-up, s"),
@@ -82,7 +88,7 @@ def operators_in(events):
 
 def count_operations(workload, rows):
     """The matrix operations that an update needs for each token, from an eager one on a few rows."""
-    counter, updates = FlopCounterMode(display=False, custom_mapping=UNCOUNTED), iter(["enter", "leave"])
+    counter, updates = FlopCounterMode(display=False, custom_mapping=OPERATIONS), iter(["enter", "leave"])
 
     def after_update():
         if next(updates) == "leave":
