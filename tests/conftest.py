@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -52,6 +53,13 @@ def quick_collections():
     gc.freeze()
     yield
     gc.collect()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def absl_without_pytests_stream():
+    """Importing mlflow 3.9 closes every log handler, and absl's would take pytest's captured stderr with it."""
+    if absl := sys.modules.get("absl.logging"):
+        absl.get_absl_handler().python_handler.setStream(sys.__stderr__)
 
 
 @pytest.fixture(scope="session", autouse=True)
